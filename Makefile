@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?= -q -n 3 --dist loadfile
 # These need no browser or Hub, and skip what needs torch, so they run on every Python.
-KERNEL_TESTS := tests/namespace tests/protocol tests/diagnosis tests/evidence tests/recovery tests/report tests/supervisor tests/worker
+KERNEL_TESTS := tests/variables tests/protocol tests/diagnosis tests/evidence tests/recovery tests/report tests/supervisor tests/worker
 # The main job, which is quick enough to repeat on conda's Python in CI.
 CORE_TESTS := tests/supervisor/test_catching.py tests/supervisor/test_children.py tests/supervisor/test_hangs.py \
 	tests/supervisor/test_sigterm.py tests/recovery/test_rollback.py tests/recovery/test_threads.py \

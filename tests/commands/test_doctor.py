@@ -47,7 +47,7 @@ def test_a_healthy_machine(tmp_path):
 def test_no_snapshots_is_a_failure(tmp_path):
     status, topics = doctor(tmp_path, {"snapshots": False})
     assert status == 1 and topics["Catching"].startswith("ok")
-    assert topics["Rollback"].startswith("FAIL") and "Mend: Remove SafeTorch.snapshots" in topics["Rollback"]
+    assert topics["Rollback"].startswith("FAIL") and "Fixup: Remove SafeTorch.snapshots" in topics["Rollback"]
 
 
 def test_without_proc_only_catching_works(tmp_path):

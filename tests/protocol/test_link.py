@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from safe_torch.base import procfs
 from safe_torch.base.incident import Value
-from safe_torch.protocol import messages
+from safe_torch.protocol import messages, moves, questions
 from safe_torch.protocol.link import LinkToProcess, LinkToSupervisor, descriptor_pair
 
 any_text = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from(["\udc80", "\n"]), max_size=20)
@@ -18,7 +18,7 @@ replies = st.one_of(
     st.builds(messages.SnapshotLink, any_text),
     st.builds(messages.Failed, any_text),
     st.builds(messages.Listening, st.dictionaries(any_text, any_text, max_size=2)),
-    st.builds(messages.Progress, st.just(messages.Step("variable", "x" * 3000)), st.integers()),
+    st.builds(moves.Progress, st.just(moves.Step("variable", "x" * 3000)), st.integers()),
 )
 
 
@@ -73,4 +73,4 @@ def test_a_message_of_the_wrong_direction_or_shape_is_refused():
 
 def test_an_answer_has_its_questions_type():
     answer = messages.decode_reply(messages.encode(messages.Answer(1, [Value("x\udc80", shape=[2])])))
-    assert messages.LargestValues().read_answer(answer.answer) == [Value("x\udc80", shape=[2])]
+    assert questions.LargestValues().read_answer(answer.answer) == [Value("x\udc80", shape=[2])]

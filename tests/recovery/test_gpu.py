@@ -13,7 +13,7 @@ IS_REAL = os.environ.get("SAFE_TORCH_TEST_DEVICE") == "cuda"
 STARTUP = f"""
 import sys
 sys.path.append({str(ROOT / "tests")!r})
-from namespace import stand_in_device
+from variables import stand_in_device
 gpu = stand_in_device.{"RealDevice" if IS_REAL else "install"}()
 """
 CRASH_WITHOUT_THE_GIL = "import ctypes; ctypes.CDLL(None).strlen(None)"

@@ -209,7 +209,7 @@ def test_a_promotion_that_is_killed_leaves_no_socket_folder(open_notebook):
 @pytest.mark.parametrize(("refusals", "route"), [(3, "as they were"), (25, "fresh process")])
 def test_a_refused_fork_does_not_cost_the_snapshot(nb, refusals, route):
     nb.ok(
-        "from safe_torch.worker.snapshot.threads.fork import PlainForker, ThreadKeepingForker\n"
+        "from safe_torch.forking.fork import PlainForker, ThreadKeepingForker\n"
         "def refusing(really, turns):\n"
         f"    def fork(self):\n        if next(turns) < {refusals}: raise OSError('no')\n        return really(self)\n"
         "    return fork\n"
@@ -222,9 +222,9 @@ def test_a_refused_fork_does_not_cost_the_snapshot(nb, refusals, route):
 
 def test_no_finaliser_runs_between_the_survey_of_descriptors_and_the_rollback(nb):
     nb.ok(
-        "import gc; from safe_torch.worker.snapshot import mends; seen = []\n"
+        "import gc; from safe_torch.worker import fixups; seen = []\n"
         "def spy(really): return lambda *arguments: (seen.append(gc.isenabled()), really(*arguments))[1]\n"
-        "mends.remember, mends.apply = spy(mends.remember), spy(mends.apply)"
+        "fixups.remember, fixups.apply = spy(fixups.remember), spy(fixups.apply)"
     )
     nb.crash()
     assert nb.value("len(seen) > 1, any(seen), gc.isenabled()") == "(True, False, True)"

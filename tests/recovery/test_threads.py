@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from driver import eventually, require
-from safe_torch.worker.snapshot.threads import stubs
+from safe_torch.forking import stubs
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="threads are kept on x86-64")
 
@@ -47,7 +47,7 @@ int moves(void) { for (int before = spins; spins == before;) sched_yield(); retu
 int finish(void) { while (add() < 9900); return pthread_join(worker, 0); }
 """
 NO_PAUSING = (
-    "--IPKernelApp.exec_lines=from safe_torch.worker.snapshot.threads import machine as _m; "
+    "--IPKernelApp.exec_lines=from safe_torch.forking import machine as _m; "
     "_m.platform = __import__('types').SimpleNamespace(machine=lambda: 'riscv64'); del _m"
 )
 
@@ -239,7 +239,7 @@ def test_torchs_inter_op_pool_rolls_back_in_place(nb):
 
 def test_a_thread_that_misses_one_pause_is_tried_again(nb):
     nb.ok(
-        "import threading; from safe_torch.worker.snapshot.threads.pausing import Pauser\n"
+        "import threading; from safe_torch.forking.pausing import Pauser\n"
         "slow = threading.Thread(target=threading.Event().wait, daemon=True); slow.start(); missed = []\n"
         "def can(self, number, *rest, really=Pauser._can_be_paused):\n"
         "    return really(self, number, *rest) and (number != slow.native_id or len(missed) > 1)\n"

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from safe_torch.protocol import messages
+from safe_torch.protocol.checkpoints import InsideCell
 from safe_torch.protocol.link import LinkToSupervisor, descriptor_pair
 from safe_torch.supervisor.processes.process import Process
 from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
@@ -31,7 +32,7 @@ class Snapshots(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.runner, self.reaper, self.timeline = asyncio.Runner(), Reaper(), Timeline()
-        self.store = SnapshotStore(self.reaper, self.timeline, patience=30)
+        self.store = SnapshotStore(self.reaper, self.timeline, timeout=30)
         ours, theirs = descriptor_pair()
         self.worker, self.workers_end = self.on_loop(Process, ours, self.reaper), LinkToSupervisor(theirs)
         self.counts, self.ids = itertools.count(1), map(str, itertools.count())
@@ -66,7 +67,7 @@ class Snapshots(RuleBasedStateMachine):
         if mishap == "no description":
             self.undescribed.add(process.pid)
             return
-        point = messages.InsideCell("loop") if inside else messages.AfterCell()
+        point = InsideCell("loop") if inside else messages.AfterCell()
         taken = messages.SnapshotTaken(snapshot_id, point, 0.0, [])
         self.on_loop(self.store.add, taken, self.worker)
         if mishap != "no link":

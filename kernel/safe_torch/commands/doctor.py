@@ -1,4 +1,4 @@
-"""Say which protections work on this machine, by crashing a real kernel, and how to mend the rest."""
+"""Say which protections work on this machine, by crashing a real kernel, and how to fixup the rest."""
 
 import argparse
 import platform
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _render(check: Check) -> str:
-    lines = _wrap(check.found) + (_wrap(f"Mend: {check.mend}") if check.mend else [])
+    lines = _wrap(check.found) + (_wrap(f"Fixup: {check.fixup}") if check.fixup else [])
     return f"{check.verdict:6}{check.topic}".ljust(_INDENT) + f"\n{' ' * _INDENT}".join(lines)
 
 

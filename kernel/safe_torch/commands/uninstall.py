@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1
     if not has_changed:
         print(f"Nothing to undo: `safe-torch install` has not put {name} in {location.data / 'kernels'}.")
-    _say_what_remains(location, name)
+    _say_what_files_at_exit(location, name)
     return 0
 
 
@@ -46,7 +46,7 @@ def _undo(location: Location, name: str) -> Iterator[str]:
             yield f"{folder} has been replaced since, so it stays. The earlier one is in {kept}"
 
 
-def _say_what_remains(location: Location, name: str) -> None:
+def _say_what_files_at_exit(location: Location, name: str) -> None:
     folder = kernelspecs.visible(locations.data_folders(location)).get(name)
     choice = default_kernel.in_force(locations.config_folders(location))
     if folder and kernelspecs.installed_as(folder):

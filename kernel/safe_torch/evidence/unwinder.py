@@ -93,7 +93,7 @@ def _ended_itself(frames: list[Frame], maps: procfs.Maps) -> bool:
     return all((mapping := maps.at(frame.address or 0)) and "/libc" in mapping.path for frame in frames[:2])
 
 
-def _mend_names(pid: int, frames: list[Frame]) -> None:
+def _fixup_names(pid: int, frames: list[Frame]) -> None:
     """After a call that never returns, such as abort(), pystack names whichever function comes next in the file."""
     names = PassiveUnwinder(pid)
     for frame in itertools.takewhile(lambda frame: not frame.function.startswith("_PyEval"), frames[1:_NEAR_THE_END]):
@@ -128,7 +128,7 @@ def read_threads(pid: int, method: str, registers: Registers) -> tuple[str, list
             frames = stacks.without_handlers(frames, program_counter=registers[number][-1])
             if method == "attach" and _ended_itself(frames, maps):
                 with contextlib.suppress(OSError):
-                    _mend_names(pid, frames)
+                    _fixup_names(pid, frames)
         for frame in frames:
             mapping = maps.at(frame.address or 0)
             if mapping and mapping.path.startswith("/"):

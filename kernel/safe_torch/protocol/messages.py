@@ -4,91 +4,67 @@ Events go through the journal, in order with the worker's output. Orders and rep
 """
 
 import json
-import typing
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from safe_torch.base.incident import Trait, Value
+from safe_torch.protocol.checkpoints import CheckpointSkipped, InsideCell
+from safe_torch.protocol.files import Children, OpenFilesAtExit
+from safe_torch.protocol.gpu import GpuCopies
+from safe_torch.protocol.moves import MoveOrder, MoveReply
+from safe_torch.protocol.questions import Question
+from safe_torch.protocol.tagged import Tagged
 
 T = TypeVar("T")
-
-
-class _Message(msgspec.Struct, frozen=True, tag=True):
-    pass
 
 
 # Events
 
 
-class CellCompiled(_Message, frozen=True):
+class CellCompiled(Tagged, frozen=True):
     file: str
     count: int
     source: str
     dropped_lines: int  # IPython strips leading blank lines, which the editor still counts
 
 
-class StatementBegan(_Message, frozen=True):
+class StatementBegan(Tagged, frozen=True):
     file: str
     line: int | None
 
 
-class ThreadStarted(_Message, frozen=True):
+class ThreadStarted(Tagged, frozen=True):
     id: int
     name: str
     is_kernel: bool
 
 
-class CommTaken(_Message, frozen=True):
+class CommTaken(Tagged, frozen=True):
     """A widget's message was handled beside a running cell. ipykernel publishes no status for those."""
 
     header: str
 
 
-class SnapshotsOff(_Message, frozen=True):
+class SnapshotsOff(Tagged, frozen=True):
     reason: str
 
 
-class SnapshotStarted(_Message, frozen=True):
+class SnapshotStarted(Tagged, frozen=True):
     pass
 
 
-class SnapshotSkipped(_Message, frozen=True):
+class SnapshotSkipped(Tagged, frozen=True):
     reason: str
 
 
-class CheckpointSkipped(_Message, frozen=True):
-    reason: str
-
-
-class AfterCell(_Message, frozen=True):
+class AfterCell(Tagged, frozen=True):
     pass
-
-
-Moment = Literal["asked", "statement", "loop", "step", "anywhere"]
-
-
-class InsideCell(_Message, frozen=True):
-    moment: Moment
-    place: tuple[str, int] | None = None  # the innermost notebook file and line
-    search_seconds: float = 0.0  # what watching for the moment cost the cell
 
 
 Point = AfterCell | InsideCell
 
 
-class GpuCopies(msgspec.Struct, frozen=True):
-    """What a snapshot has of the tensors on a GPU."""
-
-    summary: str
-    left_out: list[str]  # variables of which some data has no current host copy
-    is_finished: bool  # more time would have copied no more
-    failure: str  # why the device is dead
-    can_be_fetched: bool  # it has checksums of data that has no copy
-    device_files: list[str]
-
-
-class SnapshotTaken(_Message, frozen=True):
+class SnapshotTaken(Tagged, frozen=True):
     id: str  # the same as in the SnapshotLink that was sent just before
     point: Point
     seconds: float
@@ -102,37 +78,37 @@ class SnapshotTaken(_Message, frozen=True):
     gpu: GpuCopies | None = None
 
 
-class ChangeRequested(_Message, frozen=True):
+class ChangeRequested(Tagged, frozen=True):
     """The running cell has asked for a refresh or a rescue."""
 
 
-class RefreshReady(_Message, frozen=True):
+class RefreshReady(Tagged, frozen=True):
     """The worker now waits to be ended, or told to stay."""
 
     failure: str
 
 
-class RescueReady(_Message, frozen=True):
+class RescueReady(Tagged, frozen=True):
     """As RefreshReady."""
 
 
-class Leaving(_Message, frozen=True):
+class Leaving(Tagged, frozen=True):
     pass
 
 
-class ShowStatus(_Message, frozen=True):
+class ShowStatus(Tagged, frozen=True):
     pass
 
 
-class ShowReport(_Message, frozen=True):
+class ShowReport(Tagged, frozen=True):
     markdown: bool
 
 
-class CommandStarted(_Message, frozen=True):
+class CommandStarted(Tagged, frozen=True):
     pass
 
 
-class CommandFailed(_Message, frozen=True):
+class CommandFailed(Tagged, frozen=True):
     status: int
 
 
@@ -159,7 +135,7 @@ Event = (
 # Orders
 
 
-class Briefing(msgspec.Struct, frozen=True):
+class SessionInfo(msgspec.Struct, frozen=True):
     """What any new worker needs in order to take over."""
 
     generation: int
@@ -178,19 +154,20 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     proc_self: str
 
 
-class Start(_Message, frozen=True):
+class Start(Tagged, frozen=True):
     """To a fresh worker, with its journal."""
 
-    briefing: Briefing
+    session_info: SessionInfo
     connection: dict[str, Any]
     connection_file: str
     session: str
     cell_folder: str
+    error_log: str
     settings: WorkerSettings
     awaits_move: bool
 
 
-class Copy(_Message, frozen=True):
+class Copy(Tagged, frozen=True):
     """To a snapshot, with the link for its copy."""
 
 
@@ -204,257 +181,65 @@ class Blame(msgspec.Struct, frozen=True):
     knows_what_ran: bool = False
 
 
-class OpenFile(msgspec.Struct, frozen=True):
-    number: int
-    path: str
-    inode: tuple[int, int]
-    offset: int
-    size: int
-    changed: float
-
-
-class Remains(msgspec.Struct, frozen=True):
-    """What the failed worker had open for writing, or None if it was gone before we could look."""
-
-    open_files: list[OpenFile] | None = None
-    time: float = 0.0  # of its end
-
-
-class Promote(_Message, frozen=True):
+class Promote(Tagged, frozen=True):
     """To a snapshot's copy, with its journal."""
 
-    briefing: Briefing
+    session_info: SessionInfo
     touched_comms: list[str]
     blame: Blame
-    remains: Remains
+    files_at_exit: OpenFilesAtExit
 
 
-class Step(msgspec.Struct, frozen=True):
-    """Of a move."""
-
-    kind: Literal["", "setting", "import", "survey", "state", "variable"]
-    name: str
-
-
-class GpuFetch(msgspec.Struct, frozen=True):
-    # For each storage: its key, its offset and size in the file, and the checksums that it was found to have.
-    storages: list[tuple[int, int, int, tuple[int | None, ...]]]
-    obstacle: str = ""
-
-
-class Send(_Message, frozen=True):
-    """To a snapshot's copy, with the stream to write the variables to."""
-
-    barred: list[tuple[Step, str]]  # what crashed or hung an earlier attempt, and how
-    fetched: GpuFetch
-    remains: Remains | None = None  # None while the old worker lives, and its files are still its own
-
-
-class Receive(_Message, frozen=True):
-    """To a fresh worker, with the stream to read the variables from, and the file of a GpuFetch if there is one."""
-
-
-class Settle(_Message, frozen=True):
-    """The old process is gone, and its GPU memory with it."""
-
-    made_in: dict[str, int]
-    cell_numbers: dict[str, int]
-
-
-class LeftBehind(msgspec.Struct, frozen=True):
-    """Objects of the old worker, by id."""
-
-    finalizers_moved: list[int]
-    attributes: list[tuple[int, str]]
-
-
-class Leave(_Message, frozen=True):
-    """To the old worker after a refresh: close what did not move, and end."""
-
-    moved: list[str]
-    left: LeftBehind
-
-
-class Stay(_Message, frozen=True):
+class Stay(Tagged, frozen=True):
     pass
 
 
-class ReplaceSnapshot(_Message, frozen=True):
+class ReplaceSnapshot(Tagged, frozen=True):
     """The last one is gone."""
 
 
-class AnsweredWith(_Message, Generic[T], frozen=True):
-    """A question for the worker, with the type of its answer."""
-
-    def read_answer(self, answer: Any) -> T | None:
-        shape = typing.get_args(vars(type(self))["__orig_bases__"][0])[0]
-        return None if answer is None else msgspec.convert(answer, shape, str_keys=True)
-
-
-class ValuesOnLine(AnsweredWith[list[Value]], frozen=True):
-    """What the innermost notebook line of the first of these threads that has one may have used."""
-
-    threads: list[int]
-
-
-class ContentsOfValues(AnsweredWith[list[list[Trait]]], frozen=True):
-    """What the last ValuesOnLine hold, in their order. Only for a worker that is about to be killed."""
-
-    seconds: float
-
-
-class PointingInto(AnsweredWith[list[str]], frozen=True):
-    """The variables that hold data in these ranges of addresses."""
-
-    spans: list[tuple[int, int]]
-
-
-class AwaitedLockFile(AnsweredWith[str], frozen=True):
-    thread: int
-
-
-class UntouchedValues(AnsweredWith[list[Value]], frozen=True):
-    """After a rollback: those on the failing line that the earlier lines of its cell did not mention."""
-
-    line: str
-    earlier: str
-
-
-class SeekCheckpoint(AnsweredWith[bool], frozen=True):
-    """Its answer says only that it was heard. Both are in seconds."""
-
-    grace: float  # for each kind of moment to come, before the next best will do
-    patience: float  # for any whole moment to come
-
-
-class OwnPages(AnsweredWith[bool], frozen=True):
-    """Copy these pieces of memory now, where they are shared with a snapshot, as a write to them would."""
-
-    starts: list[int]
-    size: int
-
-
-class LargestValues(AnsweredWith[list[Value]], frozen=True):
-    pass
-
-
-class PathsInVariables(AnsweredWith[list[str]], frozen=True):
-    pass
-
-
-class JoinedThread(AnsweredWith[int], frozen=True):
-    thread: int
-
-
-class NeededWorkers(AnsweredWith[list[int]], frozen=True):
-    """The workers of a pool whose only job this thread waits for. Any of them that is busy is busy with it."""
-
-    thread: int
-
-
-class FetchFromGpu(AnsweredWith[GpuFetch], frozen=True):
-    """With a file to write to. From a worker that is not healthy, only what is provably as it was in the snapshot."""
-
-    is_healthy: bool
-    room: int
-    seconds: float  # to wait for a busy device
-
-
-Question = (
-    ValuesOnLine
-    | ContentsOfValues
-    | PointingInto
-    | AwaitedLockFile
-    | UntouchedValues
-    | LargestValues
-    | OwnPages
-    | PathsInVariables
-    | SeekCheckpoint
-    | JoinedThread
-    | NeededWorkers
-    | FetchFromGpu
-)
-
-
-class Ask(_Message, frozen=True):
+class Ask(Tagged, frozen=True):
     number: int
     question: Question
 
 
-Order = Start | Copy | Promote | Send | Receive | Settle | Leave | Stay | ReplaceSnapshot | Ask
+Order = Start | Copy | Promote | MoveOrder | Stay | ReplaceSnapshot | Ask
 
 # Replies
 
 
-class Answer(_Message, frozen=True):
+class Answer(Tagged, frozen=True):
     number: int
     answer: Any  # checked by its question's `read_answer`
 
 
-class SnapshotLink(_Message, frozen=True):
+class SnapshotLink(Tagged, frozen=True):
     """From the worker, with the link to a new snapshot."""
 
     id: str
 
 
-class Dormant(_Message, frozen=True):
+class Dormant(Tagged, frozen=True):
     pid: int
     counters: list[tuple[str, int]] = []  # of the loops round a checkpoint
 
 
-class Listening(_Message, frozen=True):
+class Listening(Tagged, frozen=True):
     endpoints: dict[str, str]
 
 
-class Children(msgspec.Struct, frozen=True):
-    """Of the old worker's processes."""
-
-    to_end: list[int] = []  # pool workers, which are of no use any more
-    accounted_for: list[int] = []  # already named among the losses
-
-
-class Ready(_Message, frozen=True):
+class Ready(Tagged, frozen=True):
     gil: tuple[int, int] | None  # its address, and where a thread state keeps its thread's id
     not_restored: list[str] = []
     notes: list[str] = []
     children: Children = Children()
 
 
-class Failed(_Message, frozen=True):
+class Failed(Tagged, frozen=True):
     reason: str
 
 
-class Progress(_Message, frozen=True):
-    step: Step
-    size: int
-
-
-class CutShort(_Message, frozen=True):
-    """The sender left. Its own end of the link says why."""
-
-
-class Received(_Message, frozen=True):
-    pass
-
-
-class Sent(_Message, frozen=True):
-    moved: list[str]
-    left: LeftBehind
-    made_in: dict[str, int]
-    cell_numbers: dict[str, int]
-    threads: list[str]
-    children: Children
-    notes: list[str] = []
-
-
-class Settled(_Message, frozen=True):
-    moved: list[str]
-    lost: dict[str, str]
-    lost_otherwise: list[str]
-    notes: list[str]
-
-
-Reply = Answer | SnapshotLink | Dormant | Listening | Ready | Failed | Progress | CutShort | Received | Sent | Settled
+Reply = Answer | SnapshotLink | Dormant | Listening | Ready | Failed | MoveReply
 
 Message = Event | Order | Reply
 

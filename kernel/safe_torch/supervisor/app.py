@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import sys
+import time
 
 import zmq
 
+from safe_torch.base import errors
 from safe_torch.base.settings import load_settings
 from safe_torch.supervisor.front.answers import Answers
 from safe_torch.supervisor.front.debug_session import DebugSession
@@ -25,8 +28,8 @@ from safe_torch.supervisor.processes.process import Reaper
 from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
 from safe_torch.supervisor.processes.spawning import Spawned, Spawner
 from safe_torch.supervisor.processes.timeline import Timeline
-from safe_torch.supervisor.recovery.autopsy import Coroner
 from safe_torch.supervisor.recovery.changeovers import Changeovers
+from safe_torch.supervisor.recovery.examination import Examiner
 from safe_torch.supervisor.recovery.exit_watch import ExitWatch
 from safe_torch.supervisor.recovery.gpu_fetch import GpuFetcher
 from safe_torch.supervisor.recovery.move import Mover
@@ -75,6 +78,9 @@ class Supervisor:
         self, arguments: list[str], connection: Connection, ports: Ports, spawner: Spawner, first_worker: Spawned
     ) -> None:
         self.settings, problems = load_settings(arguments)
+        name = errors.PATTERN.replace("*", f"{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}")
+        self.error_log = os.path.join(os.path.abspath(os.path.expanduser(self.settings.report_dir)), name)
+        errors.log_to(self.error_log)
         self.lifecycle, self.reaper, self.timeline = Lifecycle(), Reaper(), Timeline()
         self.store = SnapshotStore(self.reaper, self.timeline, self.settings.recovery_seconds)
         self.on_failure: Hook[[Failure]] = Hook()
@@ -148,14 +154,16 @@ class Supervisor:
     def _build_recovery(self, connection: Connection, spawner: Spawner, first_worker: Spawned) -> None:
         settings, lifecycle, ledger, notebook = self.settings, self.lifecycle, self.ledger, self.notebook
         store, relay, guard = self.store, self.relay, self.memory_guard
-        starter = Starter(settings, connection, spawner, self.reaper, notebook, self.timeline, store, first_worker)
-        patience, orphans = settings.recovery_seconds, Orphans(self.reaper, settings.use_proc)
-        fetcher, take_dump = GpuFetcher(patience, store, guard.room_beside_a_copy_of), self.crash_watch.take_dump
-        coroner = Coroner(
+        starter = Starter(
+            settings, connection, spawner, self.reaper, notebook, self.timeline, store, self.error_log, first_worker
+        )
+        timeout, orphans = settings.recovery_seconds, Orphans(self.reaper, settings.use_proc)
+        fetcher, take_dump = GpuFetcher(timeout, store, guard.room_beside_a_copy_of), self.crash_watch.take_dump
+        examiner = Examiner(
             settings.use_proc, ledger, relay, notebook, self.inspector, guard, take_dump, fetcher.from_parked
         )
         self.mover = Mover(
-            patience, ledger, relay, self.notices, store, starter, orphans, fetcher, guard.no_room_for_a_copy_of
+            timeout, ledger, relay, self.notices, store, starter, orphans, fetcher, guard.no_room_for_a_copy_of
         )
         succession = Succession(store, notebook, starter, self.mover, orphans)
         self.offer = RescueOffer(
@@ -179,16 +187,18 @@ class Supervisor:
             starter,
             succession,
             self.offer,
-            coroner.examine,
+            examiner.examine,
         )
-        exit_watch = ExitWatch(settings.use_proc, self.inspector, self.reporter, coroner.examine)
+        exit_watch = ExitWatch(settings.use_proc, self.inspector, self.reporter, examiner.examine)
         self.shutdown = Shutdown(
             lifecycle, ledger, self.reaper, relay, self.answers, store, starter, exit_watch, self.changeovers.abandon
         )
 
     def _join(self) -> None:
         relay, intake = self.relay, self.intake
-        status = Status(self.store, self.notices, self.offer.status, self.memory_guard.status, self.reporter.status)
+        status = Status(
+            self.store, self.notices, self.error_log, self.offer.status, self.memory_guard.status, self.reporter.status
+        )
         events = WorkerEvents(
             self.notebook,
             self.ledger,

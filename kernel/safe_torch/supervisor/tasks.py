@@ -5,6 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, ParamSpec
 
+from safe_torch.base.errors import log_error
+
 P = ParamSpec("P")
 
 log = logging.getLogger("safe_torch")
@@ -14,6 +16,7 @@ _PAUSE_AFTER_ERROR = 1.0
 def internal_error(error: BaseException) -> str:
     """Logs it, and returns words that can follow "because of"."""
     log.error("Internal error", exc_info=error)
+    log_error("supervising", error)
     return f"an error in Safe Torch ({error!r})"
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from safe_torch.protocol import messages
+from safe_torch.protocol.checkpoints import CheckpointSkipped
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.relay import Relay
@@ -50,7 +51,7 @@ class WorkerEvents:
             case messages.SnapshotSkipped(reason):
                 worker.forking_since = None
                 self.store.why_behind = reason
-            case messages.CheckpointSkipped(reason):
+            case CheckpointSkipped(reason):
                 worker.forking_since = None
                 self.checkpoint_clock.note_skip(reason)
             case messages.SnapshotTaken():

@@ -14,14 +14,16 @@ from typing import Any, assert_never
 
 from safe_torch.base import linux
 from safe_torch.base.incident import Value
-from safe_torch.protocol import messages
+from safe_torch.examine import contents, describe, inputs
+from safe_torch.protocol import messages, questions
+from safe_torch.protocol.checkpoints import SeekCheckpoint
+from safe_torch.protocol.gpu import FetchFromGpu, GpuFetch
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker import contents, describe, inputs
 from safe_torch.worker.paths import paths_in
 
 _LOCK_NAME = re.compile(r"(^|[/._-])(lock|lck)[^/]*$", re.IGNORECASE)
 
-Instruction = messages.Order | messages.SeekCheckpoint  # what the agent passes on
+Instruction = messages.Order | SeekCheckpoint  # what the agent passes on
 
 
 class Agent(threading.Thread):
@@ -32,7 +34,7 @@ class Agent(threading.Thread):
         link: LinkToSupervisor,
         shell: Any,
         on_order: Callable[[Instruction], None],
-        fetch_from_gpu: Callable[[messages.FetchFromGpu, int], messages.GpuFetch],
+        fetch_from_gpu: Callable[[FetchFromGpu, int], GpuFetch],
     ) -> None:
         super().__init__(name="Safe Torch", daemon=True)
         self._link, self._shell, self._on_order = link, shell, on_order
@@ -55,33 +57,33 @@ class Agent(threading.Thread):
                 return  # user code closed the link; the supervisor lives
             os.killpg(0, signal.SIGKILL)
 
-    def _answer(self, question: messages.Question) -> object:
+    def _answer(self, question: questions.Question) -> object:
         match question:
-            case messages.ValuesOnLine(threads):
+            case questions.ValuesOnLine(threads):
                 self._inputs = self._inputs_of(threads)
                 return [each.value for each in self._inputs]
-            case messages.ContentsOfValues(seconds):
+            case questions.ContentsOfValues(seconds):
                 return contents.traits_of(self._inputs, seconds)
-            case messages.PointingInto(spans):
+            case questions.PointingInto(spans):
                 return describe.pointing_into(describe.variables_of(self._shell), spans)
-            case messages.AwaitedLockFile(thread):
+            case questions.AwaitedLockFile(thread):
                 return _awaited_lock_file(thread)
-            case messages.UntouchedValues(line, earlier):
+            case questions.UntouchedValues(line, earlier):
                 return self._untouched_values(line, earlier)
-            case messages.SeekCheckpoint():
+            case SeekCheckpoint():
                 self._on_order(question)
                 return True
-            case messages.OwnPages(starts, size):
+            case questions.OwnPages(starts, size):
                 return all(linux.own_pages(start, size) for start in starts)
-            case messages.LargestValues():
+            case questions.LargestValues():
                 return describe.largest(describe.variables_of(self._shell))
-            case messages.FetchFromGpu():
+            case FetchFromGpu():
                 return self._fetch_from_gpu(question, self._descriptors[0])
-            case messages.PathsInVariables():
+            case questions.PathsInVariables():
                 return paths_in(describe.variables_of(self._shell))
-            case messages.JoinedThread(thread):
+            case questions.JoinedThread(thread):
                 return _joined_thread(thread)
-            case messages.NeededWorkers(thread):
+            case questions.NeededWorkers(thread):
                 return _needed_workers(thread)
             case _:
                 assert_never(question)

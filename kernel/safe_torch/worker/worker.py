@@ -12,36 +12,39 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from safe_torch.base import procfs
-from safe_torch.protocol import messages
+from safe_torch.base import errors, procfs
+from safe_torch.examine import children, faults
+from safe_torch.forking import gil
+from safe_torch.forking.fork import best_forker
+from safe_torch.protocol import messages, moves
+from safe_torch.protocol.checkpoints import SeekCheckpoint
+from safe_torch.protocol.files import Children
 from safe_torch.protocol.handles import RELAY_IDENTITY, Handles
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker import children, faults, gil
 from safe_torch.worker.agent import Agent, Instruction
 from safe_torch.worker.checkpoint.checkpoints import Checkpoints
+from safe_torch.worker.descriptors.descriptors import StandardStreams
 from safe_torch.worker.kernel import internals, output, shell_hooks
 from safe_torch.worker.kernel.app import WorkerApp
 from safe_torch.worker.kernel.magic import Change
 from safe_torch.worker.kernel.origins import Origins
-from safe_torch.worker.snapshot.dormant import Woken, ending_on_failure
+from safe_torch.worker.snapshot.dormant import ReceivedOrder, ending_on_failure
 from safe_torch.worker.snapshot.gpu import GpuKeeper
-from safe_torch.worker.snapshot.outside.descriptors import StandardStreams
 from safe_torch.worker.snapshot.schedule import Schedule
 from safe_torch.worker.snapshot.taking import Taker
-from safe_torch.worker.snapshot.threads.fork import best_forker
-from safe_torch.worker.tether import Tether
+from safe_torch.worker.supervisor_link import SupervisorLink
 
 
 class Worker:
     def __init__(self, handles: Handles) -> None:
         self._handles = handles
-        self._outlet = outlet = output.Outlet(handles)
-        output.JournalStream.outlet = output.JournalPublisher.outlet = output.RelayedSession.outlet = outlet
-        self._tether = Tether(outlet)
+        self._writer = writer = output.OutputWriter(handles)
+        output.JournalStream.writer = output.JournalPublisher.writer = output.RelayedSession.writer = writer
+        self._supervisor_link = SupervisorLink(writer)
         # A fork shares epoll's state with the snapshot; poll has none.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-        self._streams = StandardStreams([0, 1, 2, *outlet.stream_descriptors.values()])
-        self._after_change: queue.SimpleQueue[messages.Stay | messages.Leave] = queue.SimpleQueue()
+        self._streams = StandardStreams([0, 1, 2, *writer.stream_descriptors.values()])
+        self._after_change: queue.SimpleQueue[messages.Stay | moves.Leave] = queue.SimpleQueue()
         self._requested: Change | None = None
 
     def run(self) -> None:
@@ -49,7 +52,8 @@ class Worker:
         link = LinkToSupervisor(self._handles.link)
         order, (journal,) = link.expect(messages.Start)
         self._settings = settings = order.settings
-        self._tether.tie(link, order.briefing, journal)
+        errors.log_to(order.error_log)
+        self._supervisor_link.tie(link, order.session_info, journal)
         asyncio.set_event_loop(self._loop)
         output.unbuffer_native_output()
         internals.pin_cell_folder(order.cell_folder)
@@ -57,11 +61,11 @@ class Worker:
         self._app = app = WorkerApp.for_order(order, link, self._handles.terminal)
         self._origins = Origins(app.shell)
         self._gpu = GpuKeeper(app.shell, self._loop, settings)
-        self._taker = Taker(app, self._loop, self._tether, self._streams, lasting_descriptors, self._gpu)
-        self._snapshots = Schedule(app, self._loop, self._outlet, settings, self._taker, self._obey)
+        self._taker = Taker(app, self._loop, self._supervisor_link, self._streams, lasting_descriptors, self._gpu)
+        self._snapshots = Schedule(app, self._loop, self._writer, settings, self._taker, self._obey)
         self._gpu.on_finished = self._snapshots.replace_soon
-        self._checkpoints = Checkpoints(app.shell, self._loop, self._outlet, self._snapshots.take_checkpoint)
-        shell_hooks.install(app.shell, self._outlet, self._request_change, self._checkpoints.before_statement)
+        self._checkpoints = Checkpoints(app.shell, self._loop, self._writer, self._snapshots.take_checkpoint)
+        shell_hooks.install(app.shell, self._writer, self._request_change, self._checkpoints.before_statement)
         internals.adapt(app.kernel, self._dispatch)
         if order.awaits_move:
             from safe_torch.worker.snapshot import move
@@ -75,37 +79,37 @@ class Worker:
         self._open_for_requests()
         self._gil = gil.locate() if self._settings.use_proc else None
         self._taker.forker = best_forker(self._gil)
-        self._tether.link.send(messages.Ready(self._gil))
+        self._supervisor_link.link.send(messages.Ready(self._gil))
         self._snapshots.begin()
 
     def _open_for_requests(self) -> None:
-        briefing = self._tether.briefing
-        internals.record_missed_cells(self._app.shell, briefing.missed_cells, briefing.next_count)
-        internals.create_subshells(self._app, briefing.subshells)
+        session_info = self._supervisor_link.session_info
+        internals.record_missed_cells(self._app.shell, session_info.missed_cells, session_info.next_count)
+        internals.create_subshells(self._app, session_info.subshells)
         internals.wake_on_signals(self._loop)
-        Agent(self._tether.link, self._app.shell, self._take_order, self._gpu.fetch).start()
+        Agent(self._supervisor_link.link, self._app.shell, self._take_order, self._gpu.fetch).start()
 
     def _take_order(self, order: Instruction) -> None:
         """On the agent's thread."""
         match order:
-            case messages.Stay() | messages.Leave():
+            case messages.Stay() | moves.Leave():
                 self._after_change.put(order)
             case messages.ReplaceSnapshot():
                 self._snapshots.replace_soon()
-            case messages.SeekCheckpoint():
+            case SeekCheckpoint():
                 self._checkpoints.seek(order)
 
-    def _obey(self, woken: Woken) -> None:
+    def _obey(self, received_order: ReceivedOrder) -> None:
         """In a snapshot's copy. It returns only if the copy has become the worker, or has a cell to leave."""
-        from safe_torch.worker.snapshot.threads.reviving import Revival
+        from safe_torch.forking.reviving import Revival
 
-        memento, link, order, (descriptor,) = woken
-        revival = Revival(self._taker.forker, memento.threads, memento.uses_gpu)
-        if isinstance(order, messages.Send):
+        fork_state, link, order, (descriptor,) = received_order
+        revival = Revival(self._taker.forker, fork_state.threads, fork_state.uses_gpu)
+        if isinstance(order, moves.Send):
             from safe_torch.worker.snapshot import move
 
             sender = move.Sender(link, descriptor, order, self._app.shell, self._origins, self._gpu.copies)
-            sender.prepare(memento, revival)
+            sender.prepare(fork_state, revival)
             self._checkpoints.after_leaving = sender.send
             sender.send_unless_the_cell_must_end_first(self._checkpoints.can_unwind_cell, self._checkpoints.cell_awaits)
             return
@@ -113,33 +117,33 @@ class Worker:
 
         assert isinstance(order, messages.Promote)
         self._requested = None
-        self._tether.tie(link, order.briefing, descriptor)
-        self._app.link, self._app.socket_folder = link, order.briefing.socket_folder
+        self._supervisor_link.tie(link, order.session_info, descriptor)
+        self._app.link, self._app.socket_folder = link, order.session_info.socket_folder
         is_rescue = self._checkpoints.is_in_cell
-        aftermath = promote(
-            self._app, self._loop, self._streams, memento, revival, order, self._open_for_requests, is_rescue
+        context = promote(
+            self._app, self._loop, self._streams, fork_state, revival, order, self._open_for_requests, is_rescue
         )
         for thread in revival.revived:
-            self._outlet.write_event(messages.ThreadStarted(thread.native_id or 0, thread.name, is_kernel=False))
-        ends = messages.Children(sorted(aftermath.children_to_end), sorted(aftermath.children_named))
-        self._ready = messages.Ready(self._gil, aftermath.not_restored, aftermath.notes, ends)
+            self._writer.write_event(messages.ThreadStarted(thread.native_id or 0, thread.name, is_kernel=False))
+        ends = Children(sorted(context.children_to_end), sorted(context.children_named))
+        self._ready = messages.Ready(self._gil, context.not_restored, context.notes, ends)
         if not is_rescue:
             link.send(self._ready)
 
     async def _finish_rescue(self) -> None:
         """The checkpoint's cell has been left. Only now is this process fit to replace the present kernel."""
-        identity, briefing = self._tether.identity, self._tether.briefing
-        with ending_on_failure(self._tether.link):
+        identity, session_info = self._supervisor_link.identity, self._supervisor_link.session_info
+        with ending_on_failure(self._supervisor_link.link):
             await self._checkpoints.finish_leaving()
-            internals.record_missed_cells(self._app.shell, briefing.missed_cells, briefing.next_count)
+            internals.record_missed_cells(self._app.shell, session_info.missed_cells, session_info.next_count)
         self._snapshots.take()
-        if identity == self._tether.identity:
-            self._tether.link.send(self._ready)
+        if identity == self._supervisor_link.identity:
+            self._supervisor_link.link.send(self._ready)
 
     def _arm(self) -> None:
         if self._settings.use_proc and procfs.shows_signal_masks():
             faults.arm_worker(self._handles.alarm)
-            supervisor, alarm = self._tether.supervisor, self._handles.child_alarm
+            supervisor, alarm = self._supervisor_link.supervisor, self._handles.child_alarm
             children.reach_spawned(supervisor, alarm)
             os.register_at_fork(after_in_child=lambda: children.arm_forked(supervisor, alarm))
         else:
@@ -154,7 +158,7 @@ class Worker:
 
         def bootstrap_watched(thread: threading.Thread) -> None:
             is_kernel = internals.is_kernel_thread(thread)
-            self._outlet.write_event(messages.ThreadStarted(threading.get_native_id(), thread.name, is_kernel))
+            self._writer.write_event(messages.ThreadStarted(threading.get_native_id(), thread.name, is_kernel))
             with faults.alternate_stack():
                 bootstrap(thread)
 
@@ -173,11 +177,11 @@ class Worker:
         if self._is_stale(frames):
             return None
         if options.get("concurrent"):
-            self._outlet.write_event(messages.CommTaken(header.decode(errors="replace")))
+            self._writer.write_event(messages.CommTaken(header.decode(errors="replace")))
         watching = self._checkpoints.cell_running() if is_cell and on_main_thread else contextlib.nullcontext()
         with self._snapshots.request_running(), watching:
             await dispatch(frames, subshell_id, **options)
-        if os.getpid() != self._outlet.owner:  # the cell forked, and its child ran on to the end
+        if os.getpid() != self._writer.owner:  # the cell forked, and its child ran on to the end
             os._exit(0)
         if is_cell:
             self._origins.note_cell()
@@ -194,7 +198,7 @@ class Worker:
     def _is_stale(self, frames: list[Any]) -> bool:
         """The fork copied requests that were waiting. The supervisor has answered or will resend them."""
         sender = frames[0].bytes
-        return sender.startswith(RELAY_IDENTITY) and sender != self._tether.identity
+        return sender.startswith(RELAY_IDENTITY) and sender != self._supervisor_link.identity
 
     def _request_change(self, change: Change) -> None:
         if not self._settings.use_proc:
@@ -202,33 +206,33 @@ class Worker:
         if threading.current_thread() is not threading.main_thread():
             raise UsageError(f"%safe {change} works only in the main shell, not in a subshell or a thread.")
         self._requested = change
-        self._outlet.write_event(messages.ChangeRequested())
+        self._writer.write_event(messages.ChangeRequested())
 
     def _make_way_for_rescue(self) -> None:
         self._requested = None
         self._after_change = queue.SimpleQueue()
         self._app.shell.history_manager.writeout_cache()  # before the checkpoint adds the same cells
-        self._outlet.write_event(messages.RescueReady())
+        self._writer.write_event(messages.RescueReady())
         self._stay_or_leave()
         self._snapshots.after_request(was_cell=True)
 
     def _offer_state_for_refresh(self) -> None:
         self._requested = None
-        identity = self._tether.identity
+        identity = self._supervisor_link.identity
         self._after_change = queue.SimpleQueue()
         failure = self._snapshots.take(flush_files=True)
-        if identity == self._tether.identity:
-            self._outlet.write_event(messages.RefreshReady(failure))
+        if identity == self._supervisor_link.identity:
+            self._writer.write_event(messages.RefreshReady(failure))
             self._stay_or_leave()
 
     def _stay_or_leave(self) -> None:
         """Returns only if the change has failed."""
-        if isinstance(order := self._after_change.get(), messages.Leave):
+        if isinstance(order := self._after_change.get(), moves.Leave):
             from safe_torch.worker.snapshot import move
 
             move.leave(self._app.shell, order)
 
     def _leave(self) -> None:
-        self._outlet.write_event(messages.Leaving())
+        self._writer.write_event(messages.Leaving())
         if self._settings.use_proc:
             atexit.register(faults.allow_exit)

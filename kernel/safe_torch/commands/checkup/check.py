@@ -9,4 +9,4 @@ class Check:
     verdict: Literal["ok", "warn", "FAIL"]  # FAIL: a crash would cost more than one cell
     topic: str
     found: str
-    mend: str = ""
+    fixup: str = ""

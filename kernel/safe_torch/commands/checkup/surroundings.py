@@ -19,7 +19,7 @@ _INSTALL = "Run `safe-torch install` with --sys-prefix, --user, or --prefix and 
 
 
 def shared_memory(folder: str = "/dev/shm") -> Check:
-    mend = "Enlarge it: `docker run --shm-size=2g`, or on Kubernetes an emptyDir with `medium: Memory`."
+    fixup = "Enlarge it: `docker run --shm-size=2g`, or on Kubernetes an emptyDir with `medium: Memory`."
     try:
         usage = shutil.disk_usage(folder)
     except OSError as error:
@@ -28,7 +28,7 @@ def shared_memory(folder: str = "/dev/shm") -> Check:
         return Check("ok", "Shared memory", f"{folder} has no limit.")
     found = f"{folder} has {size_in_words(usage.free)} free of {size_in_words(usage.total)}."
     if usage.free < _ROOMY_SHARED_MEMORY:
-        return Check("warn", "Shared memory", f"{found} DataLoader workers fail when it fills.", mend)
+        return Check("warn", "Shared memory", f"{found} DataLoader workers fail when it fills.", fixup)
     return Check("ok", "Shared memory", found)
 
 

@@ -45,12 +45,14 @@ def _ipykernel_pins() -> Iterator[Check]:
 
 
 def _slurm() -> Check:
-    mend = "Ask for UsePss in JobAcctGatherParams, or for twice the memory, or set SafeTorch.snapshots=False."
+    remedy = "Ask for UsePss in JobAcctGatherParams, or for twice the memory, or set SafeTorch.snapshots=False."
     try:
         shown = subprocess.run(["scontrol", "show", "config"], capture_output=True, text=True, timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
-        return Check("warn", "Slurm", "Its settings cannot be read. OverMemoryKill would count a snapshot twice.", mend)
+        return Check(
+            "warn", "Slurm", "Its settings cannot be read. OverMemoryKill would count a snapshot twice.", remedy
+        )
     options = "".join(line for line in shown.stdout.lower().splitlines() if line.startswith("jobacctgatherparams"))
     if "overmemorykill" in options and "usepss" not in options:
-        return Check("warn", "Slurm", "OverMemoryKill counts a snapshot twice, and may end the job early.", mend)
+        return Check("warn", "Slurm", "OverMemoryKill counts a snapshot twice, and may end the job early.", remedy)
     return Check("ok", "Slurm", "It does not end a job for the memory that a snapshot shares.")

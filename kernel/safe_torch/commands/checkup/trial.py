@@ -20,7 +20,7 @@ from safe_torch.evidence import waits
 from safe_torch.report.json_format import from_json
 
 FAULT_ADDRESS = 0x18  # not zero, which is also what a wild address reads as
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _PAUSE_SECONDS = 0.6  # where a snapshot is dear, the kernel takes it only once it is left idle
 # One thread joins a native one, and another echoes.
 _START_THREADS = """
@@ -83,7 +83,7 @@ def in_a_kernel(work: Callable[[BlockingKernelClient, Path], None]) -> str:
             client = manager.client()
             client.start_channels()
             try:
-                client.wait_for_ready(_PATIENCE_SECONDS)
+                client.wait_for_ready(_TIMEOUT_SECONDS)
                 work(client, folder / "reports")
             finally:
                 client.stop_channels()
@@ -133,7 +133,7 @@ def _latest_report(folder: Path) -> Incident | None:
 
 def execute(client: BlockingKernelClient, code: str) -> tuple[str, str]:
     """The cell's error name, and what it printed."""
-    request, deadline = client.execute(code, stop_on_error=False), time.monotonic() + _PATIENCE_SECONDS
+    request, deadline = client.execute(code, stop_on_error=False), time.monotonic() + _TIMEOUT_SECONDS
     error_name = text = ""
     while True:
         message = _next_output(client, deadline)
@@ -152,4 +152,4 @@ def _next_output(client: BlockingKernelClient, deadline: float) -> dict[str, Any
         except queue.Empty:
             if not client.is_alive():
                 raise RuntimeError("The kernel died") from None
-    raise RuntimeError(f"The kernel gave no answer in {_PATIENCE_SECONDS} s")
+    raise RuntimeError(f"The kernel gave no answer in {_TIMEOUT_SECONDS} s")

@@ -57,8 +57,8 @@ class Draft:
         if news.kind == "stall" or self.kind == "stall":
             return False
         # A library's handler for a fault often ends with abort(), and a launcher then kills what is left.
-        is_aftermath = news.stage is Stage.OBITUARY and self.stage < Stage.OBITUARY and news.signal == "SIGABRT"
-        if news.signal and self.signal not in ("", news.signal) and not is_aftermath:
+        is_context = news.stage is Stage.OBITUARY and self.stage < Stage.OBITUARY and news.signal == "SIGABRT"
+        if news.signal and self.signal not in ("", news.signal) and not is_context:
             return False
         if news.program and self.program not in ("", news.program) and self.kind:
             return False
@@ -135,7 +135,7 @@ class Draft:
             threads = [Thread(frames=stack, culprit=True)]
         if self.under_python:
             _put_under_python(self.under_python, threads)
-        self._mend_paths(threads)
+        self._fixup_paths(threads)
         incident = Incident(self.kind or "crash", program=self.program, signal=self.signal, threads=threads)
         if self.kind is None and threads and threads[0].frames[0].python and not any(t.culprit for t in threads):
             incident.kind, self.ending = "stall", "a stack dump, perhaps of a hang"
@@ -169,7 +169,7 @@ class Draft:
                 incident.kind = "exit_hang"
         return incident
 
-    def _mend_paths(self, threads: list[Thread]) -> None:
+    def _fixup_paths(self, threads: list[Thread]) -> None:
         """A path such as `scipy/sparse/../../libmkl.so` is not SciPy's. A bare name gets its listed path."""
         paths: dict[str, list[str]] = {}
         for path in self.libraries:

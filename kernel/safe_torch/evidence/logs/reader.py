@@ -29,8 +29,8 @@ from safe_torch.evidence.logs.tally import Tally
 from safe_torch.evidence.logs.tracebacks import Traceback
 
 # How many unrelated lines may lie between two parts of one failure. Blank lines do not count.
-_PATIENCE = 15
-_PATIENCE_IN_A_REPORT = 60  # macOS and the JVM put registers and settings between the parts
+_TIMEOUT = 15
+_TIMEOUT_IN_A_REPORT = 60  # macOS and the JVM put registers and settings between the parts
 _LINES_BEFORE = 8
 _LONGEST_FRAME = 4000
 _STACK_HINTS = (
@@ -92,7 +92,7 @@ class _Reader:
         self.recent: deque[str] = deque(maxlen=_LINES_BEFORE)  # as they stand in the log, and not part of any failure
         self._traceback = Traceback()
         self._unrelated = 0
-        self._patience = _PATIENCE
+        self._timeout = _TIMEOUT
         self._in_pyspy = False  # its frames look like any line that ends in brackets
         self._debugged_program = ""
         self._gdb_text = ""  # a frame that the next line may continue
@@ -119,7 +119,7 @@ class _Reader:
         if self.draft and (incident := self.draft.finish()):
             self.tally.add(incident)
         self.draft, self._gdb_number, self._unrelated = None, -1, 0
-        self._patience, self._in_pyspy = _PATIENCE, False
+        self._timeout, self._in_pyspy = _TIMEOUT, False
 
     def close_log(self) -> None:
         """A program that says that it cannot go on, and then says no more, has failed."""
@@ -158,12 +158,12 @@ class _Reader:
             if self._may_be_its_output(draft, line):
                 draft.overhear(line)
             self._unrelated = 0 if draft.note_details(line) else self._unrelated + 1
-            if self._unrelated > self._patience:
+            if self._unrelated > self._timeout:
                 self.close()
 
     def _may_be_its_output(self, draft: Draft, line: str) -> bool:
         """What follows a stack or a death is something else's, and so is what follows a fault outside a report."""
-        if draft.stage is Stage.SIGNAL and draft.signal == "SIGSEGV" and self._patience == _PATIENCE:
+        if draft.stage is Stage.SIGNAL and draft.signal == "SIGSEGV" and self._timeout == _TIMEOUT:
             return bool(draft.windows_status or complaints.gravity(line))
         return draft.stage < Stage.STACK
 
@@ -202,7 +202,7 @@ class _Reader:
         if news.stage is not Stage.OBITUARY:  # a parent's traceback says nothing of where its child died
             draft.traceback = draft.traceback or traceback
         if "EXC_" in hints or " at pc=" in hints:
-            self._patience = _PATIENCE_IN_A_REPORT
+            self._timeout = _TIMEOUT_IN_A_REPORT
         if news.form is endings.DEBUGGER:
             draft.program = draft.program or self._debugged_program
             draft.current_thread = gdb.read_current_thread(line)

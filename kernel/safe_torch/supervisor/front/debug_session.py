@@ -18,8 +18,8 @@ def is_debugger_setup(request: Request) -> bool:
 
 
 class DebugSession:
-    def __init__(self, session: Session, publisher: Publisher, notices: Notices, patience: float) -> None:
-        self._session, self._publisher, self._notices, self._patience = session, publisher, notices, patience
+    def __init__(self, session: Session, publisher: Publisher, notices: Notices, timeout: float) -> None:
+        self._session, self._publisher, self._notices, self._timeout = session, publisher, notices, timeout
         self._setup: dict[tuple[str, str], dict[str, Any]] = {}
         self._awaited: dict[str, asyncio.Future[None]] = {}
         self._paused_thread: int | None = None
@@ -57,7 +57,7 @@ class DebugSession:
             reply = self._awaited[message["msg_id"]] = asyncio.get_running_loop().create_future()
             worker.send("control", self._session.serialize(message, b"supervisor"))
             outcomes: list[asyncio.Future[Any]] = [reply, worker.process.exited]
-            await asyncio.wait(outcomes, timeout=self._patience, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(outcomes, timeout=self._timeout, return_when=asyncio.FIRST_COMPLETED)
             if not reply.done():
                 self._notices.say_in_next_cell("The debugger did not come back. Turn it off and on again.")
                 return

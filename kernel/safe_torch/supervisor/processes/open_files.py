@@ -5,7 +5,7 @@ import os
 import stat
 
 from safe_torch.base import procfs
-from safe_torch.protocol.messages import OpenFile
+from safe_torch.protocol.files import OpenFile
 
 
 class OpenFiles:

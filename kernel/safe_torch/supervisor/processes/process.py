@@ -13,9 +13,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from safe_torch.base import procfs
-from safe_torch.protocol import messages
+from safe_torch.protocol import messages, questions
 from safe_torch.protocol.link import LinkToProcess
 from safe_torch.protocol.messages import Order, Reply
+from safe_torch.protocol.tagged import AnsweredWith
 from safe_torch.supervisor.tasks import internal_error
 
 T = TypeVar("T")
@@ -127,10 +128,10 @@ async def end_all(pids: Iterable[int], grace: float = 0.3) -> None:
         statuses = {pid: procfs.stat(pid) for pid in born}
         return [pid for pid, status in statuses.items() if status and status.born == born[pid] and status.state != "Z"]
 
-    for signum, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 1.0)):
+    for signum, timeout in ((signal.SIGTERM, grace), (signal.SIGKILL, 1.0)):
         for pid in left():
             send_signal(pid, signum)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while left() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
 
@@ -209,13 +210,11 @@ class Process:
             raise ProcessFailed(f"it sent {type(reply).__name__} in place of {kind.__name__}")
         return reply
 
-    async def ask(
-        self, question: messages.AnsweredWith[T], seconds: float, descriptors: Sequence[int] = ()
-    ) -> T | None:
+    async def ask(self, question: AnsweredWith[T], seconds: float, descriptors: Sequence[int] = ()) -> T | None:
         """The agent's answer, if it gives one in time."""
         number = next(self._question_numbers)
         answer = self._answers[number] = self._loop.create_future()
-        self.send(messages.Ask(number, cast(messages.Question, question)), descriptors)
+        self.send(messages.Ask(number, cast(questions.Question, question)), descriptors)
         await asyncio.wait([answer, self.exited], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         del self._answers[number]
         return question.read_answer(answer.result()) if answer.done() else None

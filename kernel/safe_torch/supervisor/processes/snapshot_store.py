@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from safe_torch.base import procfs
 from safe_torch.base.incident import State
+from safe_torch.protocol.files import OpenFilesAtExit
 from safe_torch.protocol.link import descriptor_pair
-from safe_torch.protocol.messages import AfterCell, Copy, Dormant, Remains, SnapshotTaken
+from safe_torch.protocol.messages import AfterCell, Copy, Dormant, SnapshotTaken
 from safe_torch.supervisor.processes.process import Process, Reaper, why_it_failed
 from safe_torch.supervisor.processes.timeline import Mark, RunningCell, Timeline
 from safe_torch.supervisor.tasks import Hook
@@ -23,7 +24,7 @@ class Snapshot:
     counters: list[tuple[str, int]] = field(default_factory=list)  # never to be saved in a file
     culprits: list[int] = field(default_factory=list)  # threads that have failed since it was taken
     is_reserve: bool = False  # replaced, but kept because its copies of GPU tensors are whole and the newer one's not
-    remains: Remains | None = None  # for a checkpoint, those of the worker that took it
+    files_at_exit: OpenFilesAtExit | None = None  # for a checkpoint, those of the worker that took it
 
     @property
     def is_checkpoint(self) -> bool:
@@ -40,8 +41,8 @@ class Snapshot:
 
 
 class SnapshotStore:
-    def __init__(self, reaper: Reaper, timeline: Timeline, patience: float) -> None:
-        self._reaper, self._timeline, self._patience = reaper, timeline, patience
+    def __init__(self, reaper: Reaper, timeline: Timeline, timeout: float) -> None:
+        self._reaper, self._timeline, self._timeout = reaper, timeline, timeout
         self._held: dict[str, Snapshot] = {}
         self._arriving: dict[str, Snapshot] = {}
         self._adopting: asyncio.Task[None] | None = None
@@ -51,7 +52,7 @@ class SnapshotStore:
         self.why_none = "the kernel had not taken a snapshot yet"
         self.why_behind = ""
         self.is_on = True
-        self.remains: Remains | None = None  # of the failed worker, until it has a successor
+        self.files_at_exit: OpenFilesAtExit | None = None  # of the failed worker, until it has a successor
 
     @property
     def current(self) -> Snapshot | None:
@@ -110,7 +111,7 @@ class SnapshotStore:
         self._adopting = asyncio.create_task(adopt_in_turn(self._adopting))
 
     async def _adopt(self, snapshot: Snapshot) -> None:
-        dormant = await snapshot.process.expect(Dormant, self._patience)
+        dormant = await snapshot.process.expect(Dormant, self._timeout)
         snapshot.process.identify(dormant.pid)
         snapshot.counters = dormant.counters
         if self._is_worse_than_its_forerunner(snapshot):
@@ -152,7 +153,7 @@ class SnapshotStore:
         copy = Process(ours, self._reaper)
         snapshot.process.hand_over(Copy(), theirs)
         try:
-            copy.identify((await copy.expect(Dormant, self._patience)).pid)
+            copy.identify((await copy.expect(Dormant, self._timeout)).pid)
         except BaseException:
             copy.kill()
             raise
@@ -170,12 +171,12 @@ class SnapshotStore:
             state.notes.append(f"No newer snapshot exists because {self.why_behind}.")
         return state
 
-    def note_remains(self, remains: Remains) -> None:
-        self.remains = remains
-        if (checkpoint := self.checkpoint) and checkpoint.remains is None:
-            checkpoint.remains = remains
+    def note_files_at_exit(self, files_at_exit: OpenFilesAtExit) -> None:
+        self.files_at_exit = files_at_exit
+        if (checkpoint := self.checkpoint) and checkpoint.files_at_exit is None:
+            checkpoint.files_at_exit = files_at_exit
 
     def returned_to(self, snapshot: Snapshot | None) -> None:
         """A new worker has this one's state, or with None, no state at all."""
         self._timeline.return_to(snapshot.mark if snapshot else Mark(0, None))
-        self.why_behind, self.remains = "", None
+        self.why_behind, self.files_at_exit = "", None

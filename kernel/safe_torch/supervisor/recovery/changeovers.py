@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 
 from safe_torch.base.incident import Incident, State
 from safe_torch.base.words import plain
-from safe_torch.protocol.messages import LargestValues, Remains, Stay, UntouchedValues
+from safe_torch.protocol.files import OpenFilesAtExit
+from safe_torch.protocol.messages import Stay
+from safe_torch.protocol.questions import LargestValues, UntouchedValues
 from safe_torch.report import parts, text
 from safe_torch.supervisor.front.answers import Answers
 from safe_torch.supervisor.front.debug_session import DebugSession
@@ -21,8 +23,8 @@ from safe_torch.supervisor.lifecycle import Failure, Lifecycle, Phase, Trigger
 from safe_torch.supervisor.processes.process import ProcessFailed, why_it_failed
 from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
-from safe_torch.supervisor.recovery.interview import warnings_of_short_files
 from safe_torch.supervisor.recovery.move_source import source_for_a_move
+from safe_torch.supervisor.recovery.query_values import warnings_of_short_files
 from safe_torch.supervisor.recovery.rescue import RescueOffer
 from safe_torch.supervisor.recovery.starter import Starter
 from safe_torch.supervisor.recovery.succession import Outcome, Succession
@@ -141,9 +143,9 @@ class Changeovers:
     async def _recover(self, worker: WorkerHandle, failure: Failure) -> None:
         self.succession.note_threads(worker)
         incident = await self.examine(worker, failure)
-        remains = Remains(worker.files.written, time.time())
+        files_at_exit = OpenFilesAtExit(worker.files.written, time.time())
         written_files = WrittenFiles(worker, await self.store.settled(), self.notebook, incident)
-        self.store.note_remains(remains)
+        self.store.note_files_at_exit(files_at_exit)
         successor, incident.state = self._progress.outcome = await self.succession.after(incident)
         if successor and not incident.state.lost_cells:
             await self._ask_successor_about_values(successor, incident)

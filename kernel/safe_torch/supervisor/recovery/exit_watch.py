@@ -16,13 +16,13 @@ from safe_torch.supervisor.reporting.reporter import Reporter
 
 _ORDINARY_EXIT_SECONDS = 0.8
 _LOOK_SECONDS, _LOOKS_COMPARED = 0.2, 6
-_AUTOPSY_SECONDS = 2.0  # Jupyter's SIGKILL is on its way
+_EXAMINATION_SECONDS = 2.0  # Jupyter's SIGKILL is on its way
 
 
 class ExitWatch:
     def __init__(self, use_proc: bool, inspector: Inspector, reporter: Reporter, examine: Examine) -> None:
         self._use_proc, self._inspector, self._reporter, self._examine = use_proc, inspector, reporter, examine
-        self._autopsy: asyncio.Future[Incident] | None = None
+        self._examination: asyncio.Future[Incident] | None = None
         self._unfinished: Incident | None = None
         self._samples: deque[Activity] = deque(maxlen=_LOOKS_COMPARED)
         self._is_stuck = False
@@ -30,12 +30,12 @@ class ExitWatch:
     async def leave_word(self, worker: WorkerHandle) -> None:
         """For the next kernel of this notebook, since no front end is listening any more."""
         exited, incident = worker.process.exited, self._unfinished
-        if self._autopsy is None and exited.done() and -exited.result() in parking.FATAL:
-            self._autopsy = asyncio.ensure_future(self._examine(worker, Failure("crash")))
-        if self._autopsy and (await asyncio.wait([self._autopsy], timeout=_AUTOPSY_SECONDS))[0]:
-            incident = self._autopsy.result()
+        if self._examination is None and exited.done() and -exited.result() in parking.FATAL:
+            self._examination = asyncio.ensure_future(self._examine(worker, Failure("crash")))
+        if self._examination and (await asyncio.wait([self._examination], timeout=_EXAMINATION_SECONDS))[0]:
+            incident = self._examination.result()
             incident.activity = "shutdown"
-        elif self._autopsy or (exited.done() and (exited.result() >= 0 or exited.result() == UNKNOWN_STATUS)):
+        elif self._examination or (exited.done() and (exited.result() >= 0 or exited.result() == UNKNOWN_STATUS)):
             return
         elif incident and not self._is_stuck:
             incident.kind = "slow_exit"
@@ -47,8 +47,8 @@ class ExitWatch:
         await asyncio.sleep(_ORDINARY_EXIT_SECONDS)
         while True:
             if self._use_proc and procfs.parked_threads(worker.pid):
-                self._autopsy = asyncio.ensure_future(self._examine(worker, Failure("crash")))
-                await asyncio.shield(self._autopsy)  # it ends the worker, which ends this watch
+                self._examination = asyncio.ensure_future(self._examine(worker, Failure("crash")))
+                await asyncio.shield(self._examination)  # it ends the worker, which ends this watch
                 return
             if self._use_proc and worker.is_leaving and await self._is_proven_hang(worker):
                 return
@@ -88,5 +88,5 @@ class ExitWatch:
                 thread.culprit = True
                 if wait:
                     wait.note_on(thread)
-        self._inspector.dress(incident.threads, worker)
+        self._inspector.annotate(incident.threads, worker)
         return incident

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from safe_torch.base import procfs
-from safe_torch.protocol.messages import OpenFile
+from safe_torch.protocol.files import OpenFile
 
 _NOT_THE_USERS = re.compile(r"^\.|^__pycache__$|^history\.sqlite|^report-\d{8}T|\.(ipynb|lock)$|-(wal|shm|journal)$")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/memfd:")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from safe_torch.base import linux
-from safe_torch.protocol.messages import FetchFromGpu, GpuFetch
+from safe_torch.protocol.gpu import FetchFromGpu, GpuFetch
 from safe_torch.supervisor.processes.process import ProcessFailed
 from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
@@ -16,7 +16,7 @@ _LONGEST_SECONDS = 3600
 
 @dataclass
 class GpuFetcher:
-    patience: float
+    timeout: float
     store: SnapshotStore
     room_beside_a_copy_of: Callable[[Snapshot], int]
 
@@ -51,12 +51,12 @@ class GpuFetcher:
     async def _fetch(self, worker: WorkerHandle, snapshot: Snapshot, is_healthy: bool) -> bool:
         self.forget()
         self.file = file = linux.memory_file("safe-torch-gpu")
-        question = FetchFromGpu(is_healthy, self.room_beside_a_copy_of(snapshot), self.patience / 2)
+        question = FetchFromGpu(is_healthy, self.room_beside_a_copy_of(snapshot), self.timeout / 2)
         answer = asyncio.create_task(worker.process.ask(question, _LONGEST_SECONDS, [file]))
         try:
             size = -1
             while not answer.done() and size < (size := os.fstat(file).st_size):
-                await asyncio.wait([answer], timeout=self.patience)
+                await asyncio.wait([answer], timeout=self.timeout)
             found = answer.result() if answer.done() else None
         finally:
             answer.cancel()

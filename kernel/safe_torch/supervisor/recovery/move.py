@@ -14,7 +14,7 @@ from safe_torch.base import procfs
 from safe_torch.base.incident import State
 from safe_torch.base.words import listed, plain, size_in_words
 from safe_torch.protocol.link import descriptor_pair
-from safe_torch.protocol.messages import Leave, Receive, Send, Sent, Settle, Settled, Step
+from safe_torch.protocol.moves import FinishMove, Leave, MoveFinished, Receive, Send, Sent, Step
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notices import Notices
 from safe_torch.supervisor.front.relay import Relay
@@ -33,7 +33,7 @@ _MOST_REASONS = 8
 
 @dataclass
 class Mover:
-    patience: float
+    timeout: float
     ledger: Ledger
     relay: Relay
     notices: Notices
@@ -71,26 +71,26 @@ class Mover:
                 self._notice.clear()
 
     async def _attempt_until_it_works(self, snapshot: Snapshot) -> tuple[WorkerHandle, Sent]:
-        barred: dict[Step, str] = {}
+        skipped: dict[Step, str] = {}
         for _ in range(_MOST_ATTEMPTS):
             worker = self.starter.spawn()
             try:
-                return worker, await self._attempt(snapshot, worker, barred)
+                return worker, await self._attempt(snapshot, worker, skipped)
             except ProcessFailed as failure:
                 await worker.end()
-                if not isinstance(failure, StepFailed) or failure.step in barred:
+                if not isinstance(failure, StepFailed) or failure.step in skipped:
                     raise
-                barred[failure.step] = str(failure)
+                skipped[failure.step] = str(failure)
         raise ProcessFailed(f"more than {_MOST_ATTEMPTS} variables or libraries crashed or hung it")
 
-    async def _attempt(self, snapshot: Snapshot, worker: WorkerHandle, barred: dict[Step, str]) -> Sent:
+    async def _attempt(self, snapshot: Snapshot, worker: WorkerHandle, skipped: dict[Step, str]) -> Sent:
         self.starter.order_start(worker, awaits_move=True)
         copy = await self.store.copy_of(snapshot)
         try:
-            await worker.connect(4 * self.patience)
+            await worker.connect(4 * self.timeout)
             sending, receiving = descriptor_pair()
             stream = procfs.descriptor_target(os.getpid(), sending)
-            copy.hand_over(Send(list(barred.items()), self.fetcher.found, self.store.remains), sending)
+            copy.hand_over(Send(list(skipped.items()), self.fetcher.found, self.store.files_at_exit), sending)
             worker.process.send(Receive(), [each for each in (receiving, self.fetcher.file) if each is not None])
             os.close(receiving)
             sender, receiver = End(copy, "pickling it"), End(worker.process, "loading it")
@@ -99,7 +99,7 @@ class Mover:
                 worker.skim_journal()
                 self._show_progress(receiver)
 
-            return await follow_both(sender, receiver, stream, self.patience, meanwhile)
+            return await follow_both(sender, receiver, stream, self.timeout, meanwhile)
         finally:
             await copy.kill_and_wait()
 
@@ -120,18 +120,18 @@ class Mover:
         self.relay.take_on(None)
         old.process.send(Leave(sent.moved, sent.left))
         with contextlib.suppress(ProcessFailed):  # It never replies: it ends, crashes or runs out of time.
-            await old.process.receive(self.patience)
+            await old.process.receive(self.timeout)
         await old.end()
 
-    async def _settle(self, worker: WorkerHandle, sent: Sent) -> Settled:
-        worker.process.send(Settle(sent.made_in, sent.cell_numbers))
-        patience = 8 * self.patience  # starting a GPU can take a while
-        settled = await worker.process.expect(Settled, patience)
-        await worker.until_ready(patience)
+    async def _settle(self, worker: WorkerHandle, sent: Sent) -> MoveFinished:
+        worker.process.send(FinishMove(sent.made_in, sent.cell_numbers))
+        timeout = 8 * self.timeout  # starting a GPU can take a while
+        settled = await worker.process.expect(MoveFinished, timeout)
+        await worker.until_ready(timeout)
         return settled
 
 
-def _describe(state: State, sent: Sent, settled: Settled, children: list[str]) -> None:
+def _describe(state: State, sent: Sent, settled: MoveFinished, children: list[str]) -> None:
     state.outcome, state.variables = "carried", len(settled.moved)
     state.notes += sent.notes + settled.notes
     state.notes += [f"Not moved: {phrase}." for phrase in settled.lost_otherwise]

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
-from safe_torch.protocol.messages import CutShort, Progress, Reply, Sent, Step
+from safe_torch.protocol.messages import Reply
+from safe_torch.protocol.moves import CutShort, Progress, Sent, Step
 from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
 _LONGEST_IMPORT = 40  # times the patience
@@ -37,9 +38,9 @@ class End:
             raise self.blame(str(failure)) from None
         return reply
 
-    def count_a_working_import(self, patience: float) -> None:
+    def count_a_working_import(self, timeout: float) -> None:
         """An import cannot report its progress. It is stuck only if it waits, with no timeout, and nothing runs."""
-        if self.step.kind != "import" or time.monotonic() - self._last_message > _LONGEST_IMPORT * patience:
+        if self.step.kind != "import" or time.monotonic() - self._last_message > _LONGEST_IMPORT * timeout:
             return
         pid = self.process.pid
         statuses = map(procfs.stat, [pid, *procfs.descendants(pid)])
@@ -58,17 +59,17 @@ class End:
         return StepFailed(words, self.step) if self.step.kind else ProcessFailed(words)
 
 
-async def follow_both(sender: End, receiver: End, stream: str, patience: float, meanwhile: Callable[[], None]) -> Sent:
+async def follow_both(sender: End, receiver: End, stream: str, timeout: float, meanwhile: Callable[[], None]) -> Sent:
     sending, receiving = tasks = [asyncio.create_task(end.follow()) for end in (sender, receiver)]
     try:
         while not (sending.done() and receiving.done()):
             for task in (await asyncio.wait(tasks, timeout=0.1, return_when=asyncio.FIRST_EXCEPTION))[0]:
                 task.result()
             meanwhile()
-            receiver.count_a_working_import(patience)
-            if time.monotonic() - max(sender.heard, receiver.heard) > patience:
+            receiver.count_a_working_import(timeout)
+            if time.monotonic() - max(sender.heard, receiver.heard) > timeout:
                 stuck = receiver if sending.done() or sender.is_blocked_on(stream) else sender
-                raise stuck.blame(f"it hung for {patience:g} s")
+                raise stuck.blame(f"it hung for {timeout:g} s")
         sent = sending.result()
         assert isinstance(sent, Sent)
         return sent

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from safe_torch.base import procfs
 from safe_torch.base.incident import Kind
-from safe_torch.protocol.messages import Children
+from safe_torch.protocol.files import Children
 from safe_torch.supervisor.processes.process import Reaper, end_all, is_in_our_group
 from safe_torch.supervisor.processes.snapshot_store import Snapshot
 

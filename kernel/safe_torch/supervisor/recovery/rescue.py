@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from safe_torch.base.incident import Frame, Incident, State
 from safe_torch.base.words import cells_in_words, duration_in_words, plain
-from safe_torch.protocol.messages import InsideCell
+from safe_torch.protocol.checkpoints import InsideCell
 from safe_torch.report import parts, text
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.notices import Notices

@@ -9,7 +9,8 @@ import msgspec
 
 from safe_torch.base.settings import SafeTorch
 from safe_torch.evidence.activity import Activity
-from safe_torch.protocol.messages import Blame, Briefing, Promote, Ready, Remains, Start, WorkerSettings
+from safe_torch.protocol.files import OpenFilesAtExit
+from safe_torch.protocol.messages import Blame, Promote, Ready, SessionInfo, Start, WorkerSettings
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.ports import Connection
 from safe_torch.supervisor.processes.process import Process, ProcessFailed, Reaper
@@ -30,6 +31,7 @@ class Starter:
     notebook: Notebook
     timeline: Timeline
     store: SnapshotStore
+    error_log: str
     spawned: Spawned | None  # the first worker, which was started before the supervisor's own imports
 
     def __post_init__(self) -> None:
@@ -45,11 +47,12 @@ class Starter:
 
     def order_start(self, worker: WorkerHandle, awaits_move: bool) -> None:
         order = Start(
-            self._briefing(worker, since=None),
+            self._session_info(worker, since=None),
             self.connection.details(),
             self.connection.connection_file,
             self.connection.session.session,  # Lab drops messages from a session that it takes for old
             self.cell_folder,
+            self.error_log,
             msgspec.convert(self.settings, WorkerSettings, from_attributes=True),
             awaits_move,
         )
@@ -62,9 +65,11 @@ class Starter:
         except BaseException:
             copy.kill()
             raise
-        briefing = self._briefing(worker, since=snapshot.mark.last_cell)
+        session_info = self._session_info(worker, since=snapshot.mark.last_cell)
         comms = self.timeline.comms_used_since(snapshot.mark)
-        worker.order(Promote(briefing, comms, blame, snapshot.remains or self.store.remains or Remains()))
+        worker.order(
+            Promote(session_info, comms, blame, snapshot.files_at_exit or self.store.files_at_exit or OpenFilesAtExit())
+        )
         await worker.connect(self.settings.recovery_seconds)
         if snapshot.is_checkpoint:
             return worker, await _until_it_has_left_its_cell(worker, self.settings.recovery_seconds)
@@ -76,20 +81,22 @@ class Starter:
             await worker.end()
             self._workers.remove(worker)
 
-    def _briefing(self, worker: WorkerHandle, since: int | None) -> Briefing:
+    def _session_info(self, worker: WorkerHandle, since: int | None) -> SessionInfo:
         notebook, folder = self.notebook, worker.make_socket_folder()
-        return Briefing(worker.generation, folder, notebook.cells_after(since), notebook.next_count, notebook.subshells)
+        return SessionInfo(
+            worker.generation, folder, notebook.cells_after(since), notebook.next_count, notebook.subshells
+        )
 
 
-async def _until_it_has_left_its_cell(worker: WorkerHandle, patience: float) -> Ready:
+async def _until_it_has_left_its_cell(worker: WorkerHandle, timeout: float) -> Ready:
     """A `finally` clause may be saving a model, so only a lack of progress ends the wait early."""
-    ready = asyncio.ensure_future(worker.until_ready(_LONGEST_DEPARTURE * patience))
+    ready = asyncio.ensure_future(worker.until_ready(_LONGEST_DEPARTURE * timeout))
     try:
         while True:
             before = Activity.of(worker.pid, worker.pid, [], outputs=0)
-            if (await asyncio.wait([ready], timeout=patience))[0]:
+            if (await asyncio.wait([ready], timeout=timeout))[0]:
                 return ready.result()
             if not Activity.of(worker.pid, worker.pid, [], outputs=0).shows_progress_since(before):
-                raise ProcessFailed(f"it made no progress in leaving the cell for {patience:g} s")
+                raise ProcessFailed(f"it made no progress in leaving the cell for {timeout:g} s")
     finally:
         ready.cancel()

@@ -11,7 +11,7 @@ from safe_torch.base import procfs
 from safe_torch.base.incident import Incident
 from safe_torch.base.linux import FILE_CLOCK_LAG
 from safe_torch.base.words import listed
-from safe_torch.protocol.messages import PathsInVariables
+from safe_torch.protocol.questions import PathsInVariables
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.processes.snapshot_store import Snapshot
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle

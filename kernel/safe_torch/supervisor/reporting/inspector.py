@@ -77,7 +77,7 @@ class Inspector:
                 raise _failure(errors.read().decode(errors="replace"), exited.result())
             return msgspec.convert(json.load(output), tuple[Method, list[Thread]])
 
-    def dress(self, threads: list[Thread], worker: WorkerHandle | None = None, cell_thread: int = 0) -> None:
+    def annotate(self, threads: list[Thread], worker: WorkerHandle | None = None, cell_thread: int = 0) -> None:
         frames = [frame for thread in threads for frame in thread.frames]
         for thread in threads:
             self._notebook.place_frames(thread.frames)

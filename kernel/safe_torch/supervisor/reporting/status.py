@@ -1,5 +1,6 @@
 """`%safe status`."""
 
+import os
 from collections.abc import Callable
 
 from safe_torch.base.words import counted, listed, plain, size_in_words
@@ -11,9 +12,16 @@ from safe_torch.supervisor.processes.take_over import why_it_cannot_take_over
 
 
 class Status:
-    def __init__(self, store: SnapshotStore, notices: Notices, *more_lines: Callable[[], list[str]]) -> None:
-        self._store, self._notices = store, notices
-        self._sources = [self._protection, *more_lines]
+    def __init__(
+        self, store: SnapshotStore, notices: Notices, error_log: str, *more_lines: Callable[[], list[str]]
+    ) -> None:
+        self._store, self._notices, self._error_log = store, notices, error_log
+        self._sources = [self._protection, *more_lines, self._own_errors]
+
+    def _own_errors(self) -> list[str]:
+        return (
+            [f"Safe Torch has met errors of its own: see {self._error_log}"] if os.path.exists(self._error_log) else []
+        )
 
     def show(self) -> None:
         self._notices.show([plain(line) for source in self._sources for line in source()])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from safe_torch.base import procfs
 from safe_torch.evidence import memory
-from safe_torch.protocol.messages import InsideCell, SeekCheckpoint
+from safe_torch.protocol.checkpoints import InsideCell, SeekCheckpoint
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.lifecycle import Lifecycle
 from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
@@ -18,7 +18,7 @@ _DEAREST_PAGE_COPY = 20e-6  # seconds
 _ALWAYS_AFFORDABLE = 0.25  # seconds, for a cell's first
 # A checkpoint that fills the memory is dropped as soon as a new worker starts, so it must not replace a smaller one.
 _ROOM_FOR_A_RESCUE = 128 << 20
-_LONGEST_GRACE, _LEAST_PATIENCE = 2.0, 2.0
+_LONGEST_GRACE, _LEAST_TIMEOUT = 2.0, 2.0
 
 
 @dataclass
@@ -76,7 +76,7 @@ class CheckpointClock:
             return self._grace
         self._is_seeking = True
         # Awaited, so that questions cannot pile up while native code keeps the GIL.
-        await worker.process.ask(SeekCheckpoint(self._grace, max(self.interval / 2, _LEAST_PATIENCE)), math.inf)
+        await worker.process.ask(SeekCheckpoint(self._grace, max(self.interval / 2, _LEAST_TIMEOUT)), math.inf)
         return self._grace / 2
 
     def _can_afford_one(self, pid: int) -> bool:

@@ -115,7 +115,7 @@ class ChildWatch:
         for thread in incident.threads:
             thread.process, thread.culprit = pid, thread.id == found.thread_id
         self.relay.pump()
-        self.inspector.dress(incident.threads)
+        self.inspector.annotate(incident.threads)
         if found.signum == signal.SIGABRT:  # other output may be any process's, and says nothing of a fault
             incident.last_words = found.abort_message.splitlines() or self.relay.native.tail.lines(10)
         files = [frame.file for thread in incident.threads for frame in thread.frames]

@@ -9,7 +9,7 @@ import functools
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
 from safe_torch.evidence.waits import Wait
-from safe_torch.protocol.messages import JoinedThread, NeededWorkers
+from safe_torch.protocol.questions import JoinedThread, NeededWorkers
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 
 _MOST_THREADS = 64

@@ -43,7 +43,7 @@ class Locator:
                     incident.child = incident.child or Child(
                         child, procfs.is_fork_of(child, worker.pid), parent_threads=len(worker.users_threads())
                     )
-        self._inspector.dress(incident.threads, worker, cell_thread)
+        self._inspector.annotate(incident.threads, worker, cell_thread)
         return incident
 
 

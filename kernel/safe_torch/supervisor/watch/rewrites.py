@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from safe_torch.base import procfs
-from safe_torch.protocol.messages import OwnPages
+from safe_torch.protocol.questions import OwnPages
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.lifecycle import Lifecycle
 from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore

@@ -16,18 +16,18 @@ class SnapshotWatch:
         self,
         lifecycle: Lifecycle,
         store: SnapshotStore,
-        patience: float,
+        timeout: float,
         pump: Callable[[], None],
         on_failure: Callable[[Failure], None],
     ) -> None:
-        self._lifecycle, self._store, self._patience = lifecycle, store, patience
+        self._lifecycle, self._store, self._timeout = lifecycle, store, timeout
         self._pump, self._on_failure = pump, on_failure
         self._delay, self._last_loss = _FIRST_DELAY, 0.0
 
     async def look(self) -> float:
         self._pump()  # the worker does not wake us when it begins a snapshot
         worker, held = self._lifecycle.serving_worker, (self._store.current, self._store.checkpoint)
-        allowed = 2 * self._patience + 10 * max((each.taken.seconds for each in held if each), default=0)
+        allowed = 2 * self._timeout + 10 * max((each.taken.seconds for each in held if each), default=0)
         if worker and worker.forking_since is not None and time.monotonic() - worker.forking_since > allowed:
             self._on_failure(Failure("deadlock", snapshot_timeout=int(allowed)))
         return 1.0

@@ -7,7 +7,7 @@ from safe_torch.base import procfs
 from safe_torch.base.incident import Incident
 from safe_torch.evidence import waits
 from safe_torch.evidence.activity import Activity
-from safe_torch.protocol.messages import AwaitedLockFile
+from safe_torch.protocol.questions import AwaitedLockFile
 from safe_torch.report import text
 from safe_torch.supervisor.front.ledger import Request
 from safe_torch.supervisor.front.notices import Notices

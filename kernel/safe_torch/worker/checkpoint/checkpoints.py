@@ -17,27 +17,27 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import safe_torch
-from safe_torch.protocol import messages
+from safe_torch.protocol.checkpoints import InsideCell, Moment, SeekCheckpoint
 from safe_torch.worker.checkpoint import moments, running_cell
 from safe_torch.worker.checkpoint.leaving import Departure
 from safe_torch.worker.checkpoint.loops import loops_of
 from safe_torch.worker.checkpoint.tripwire import MainThreadCall, tripwire
 from safe_torch.worker.deferral import signal_handlers_deferred
-from safe_torch.worker.kernel.output import Outlet
+from safe_torch.worker.kernel.output import OutputWriter
 
 _DYNAMO = "torch._dynamo.eval_frame"
 
 # Returns True in a copy of the checkpoint that has become the worker.
-Take = Callable[[messages.InsideCell, Callable[[], list[tuple[str, int]]]], bool]
+Take = Callable[[InsideCell, Callable[[], list[tuple[str, int]]]], bool]
 
 
 class Checkpoints:
-    def __init__(self, shell: Any, loop: asyncio.AbstractEventLoop, outlet: Outlet, take: Take) -> None:
-        self._shell, self._loop, self._outlet, self._take_snapshot = shell, loop, outlet, take
+    def __init__(self, shell: Any, loop: asyncio.AbstractEventLoop, writer: OutputWriter, take: Take) -> None:
+        self._shell, self._loop, self._writer, self._take_snapshot = shell, loop, writer, take
         self._wire = tripwire(self._on_trip)
         self._look_soon = MainThreadCall(self._look)
         self._cell: running_cell.RunningCell | None = None
-        self._search = messages.SeekCheckpoint(grace=1.0, patience=30.0)
+        self._search = SeekCheckpoint(grace=1.0, timeout=30.0)
         self._reach, self._was_anywhere, self._is_due = 0, False, False
         self._watched: moments.Moments | None = None
         self._watched_since = self._last_taken = 0.0
@@ -61,7 +61,7 @@ class Checkpoints:
     async def finish_leaving(self) -> None:
         if self.departure:
             await self.departure.finish()
-        self.departure, self._outlet.is_muted = None, False
+        self.departure, self._writer.is_muted = None, False
 
     @contextlib.contextmanager
     def cell_running(self) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Checkpoints:
             with _unobtrusively():
                 self._take("statement", frame, is_inside=True)
 
-    def seek(self, search: messages.SeekCheckpoint) -> None:
+    def seek(self, search: SeekCheckpoint) -> None:
         """On the agent's thread."""
         # A request that comes just after a checkpoint was sent before the supervisor had heard of it.
         if (cell := self._cell) and time.monotonic() - self._last_taken > search.grace:
@@ -93,7 +93,7 @@ class Checkpoints:
                 self._loop.call_soon_threadsafe(int)
 
     def _on_request(self) -> None:
-        if self._cell is None or os.getpid() != self._outlet.owner:
+        if self._cell is None or os.getpid() != self._writer.owner:
             return
         if threading.current_thread() is not threading.main_thread():
             self._is_due = True
@@ -104,14 +104,14 @@ class Checkpoints:
 
     def _look(self, frame: FrameType) -> None:
         cell = self._cell
-        if cell is None or not self._is_due or self.departure or os.getpid() != self._outlet.owner:
+        if cell is None or not self._is_due or self.departure or os.getpid() != self._writer.owner:
             return
         with _unobtrusively():
             if running_cell.is_delicate(stack := cell.stack_at(frame)) or not (stack or cell.awaits):
                 return
             waited = time.monotonic() - self._watched_since if self._watched else 0.0
-            patience = self._search.grace if self._was_anywhere else self._search.patience
-            if self._reach < moments.WIDEST_REACH or waited < patience:
+            timeout = self._search.grace if self._was_anywhere else self._search.timeout
+            if self._reach < moments.WIDEST_REACH or waited < timeout:
                 self._watch(cell, frame, widen=waited > self._search.grace)
             elif stack or asyncio.current_task(self._loop) is None:
                 self._take("anywhere", frame, is_inside=bool(stack))
@@ -131,7 +131,7 @@ class Checkpoints:
 
     def _on_trip(self, frame: FrameType, loop_top: int | None) -> None:
         cell = self._cell
-        if os.getpid() != self._outlet.owner:
+        if os.getpid() != self._writer.owner:
             self._rest()
         elif cell and threading.current_thread() is threading.main_thread():
             with _unobtrusively():
@@ -148,7 +148,7 @@ class Checkpoints:
         self._watched, self._is_due = None, False
         self._wire.clear()
 
-    def _take(self, moment: messages.Moment, frame: FrameType, is_inside: bool, line: int | None = None) -> None:
+    def _take(self, moment: Moment, frame: FrameType, is_inside: bool, line: int | None = None) -> None:
         cell, searching = self._cell, self._wire.seconds_spent if self._watched else 0.0
         self._rest()
         if cell is None or self.departure:
@@ -158,11 +158,11 @@ class Checkpoints:
         place = (notebook[-1].f_code.co_filename, line or notebook[-1].f_lineno) if notebook else None
         self._was_anywhere, self._last_taken = moment == "anywhere", math.inf
         has_taken_over = self._take_snapshot(
-            messages.InsideCell(moment, place, searching), functools.partial(moments.counters, notebook)
+            InsideCell(moment, place, searching), functools.partial(moments.counters, notebook)
         )
         self._last_taken = time.monotonic()
         if has_taken_over:
-            self._outlet.is_muted = True  # the cell's request was answered long ago
+            self._writer.is_muted = True  # the cell's request was answered long ago
             self.departure = Departure(self._shell, stacks, cell.tasks())
             if self.after_leaving:
                 self.departure.end_with(self.after_leaving)

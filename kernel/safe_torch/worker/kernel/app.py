@@ -32,7 +32,7 @@ class WorkerApp(IPKernelApp):
     @classmethod
     def for_order(cls, order: Start, link: LinkToSupervisor, terminal: int) -> "WorkerApp":
         app = cls.instance()
-        app.order, app.link, app.socket_folder = order, link, order.briefing.socket_folder
+        app.order, app.link, app.socket_folder = order, link, order.session_info.socket_folder
         app.terminal = open(terminal, "w", buffering=1, closefd=False)  # noqa: SIM115
         app.initialize()
         return app

@@ -235,9 +235,9 @@ def retire_plumbing(app: Any) -> None:
     kernel = app.kernel
     streams = (kernel._stdout, kernel._stderr)
     owners = (app, kernel, app.iopub_thread, *streams)
-    remains = [dict(vars(owner)) for owner in owners], app.trait_values(), list(app.context._sockets)
+    files_at_exit = [dict(vars(owner)) for owner in owners], app.trait_values(), list(app.context._sockets)
     streams_of_kernel = kernel.shell_stream, kernel.control_stream, kernel.debugpy_stream
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((remains, streams_of_kernel)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((files_at_exit, streams_of_kernel)))
     requests = app.shell_channel_thread.manager._shell_channel_to_main.to_stream
     # Not stop_on_recv(): any call on a zmq socket of another process can spin for ever.
     kernel.io_loop.remove_handler(requests.socket)

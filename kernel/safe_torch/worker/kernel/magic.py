@@ -7,7 +7,7 @@ from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMa
 from IPython.core.error import UsageError
 
 from safe_torch.protocol import messages
-from safe_torch.worker.kernel.output import Outlet
+from safe_torch.worker.kernel.output import OutputWriter
 
 Change = Literal["refresh", "rescue"]
 
@@ -18,9 +18,9 @@ class Subcommand(NamedTuple):
     run: Callable[[], None]
 
 
-def install(shell: Any, outlet: Outlet, request_change: Callable[[Change], None]) -> None:
+def install(shell: Any, writer: OutputWriter, request_change: Callable[[Change], None]) -> None:
     def tell(event: messages.Event) -> Callable[[], None]:
-        return lambda: outlet.write_event(event)
+        return lambda: writer.write_event(event)
 
     table: list[Subcommand] = [
         Subcommand("status", "Whether the variables are protected, and the last failure.", tell(messages.ShowStatus())),

@@ -27,10 +27,10 @@ from safe_torch.protocol.messages import Event
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 _UNBUFFERED = 2
 _LARGEST_DATAGRAM = 2000  # macOS allows little more
-_BACKLOG_PATIENCE = 0.05
+_BACKLOG_TIMEOUT = 0.05
 
 
-class Outlet:
+class OutputWriter:
     """The process's one way out. Only the worker itself may write to the journal; forked children go round it."""
 
     journal: JournalWriter
@@ -81,7 +81,7 @@ class Outlet:
         """Keeps Python's output behind earlier native output, unless that is an endless flood."""
         started = time.monotonic()
         while started > self._impatient_until and self._has_backlog():
-            if time.monotonic() > started + _BACKLOG_PATIENCE:
+            if time.monotonic() > started + _BACKLOG_TIMEOUT:
                 self._impatient_until = started + 5
             libc_holding_gil.usleep(20)
 
@@ -102,7 +102,7 @@ class Outlet:
 
 
 class JournalStream(OutStream):
-    outlet: Outlet
+    writer: OutputWriter
     _has_hooks = False
 
     def write(self, string: str) -> int:
@@ -110,35 +110,35 @@ class JournalStream(OutStream):
             return super().write(string) or len(string)
         if self.echo is not None:
             self.echo.write(string)
-        self.outlet.write_text(self.name, self.parent_header, string)
+        self.writer.write_text(self.name, self.parent_header, string)
         return len(string)
 
     def flush(self) -> None:
         if self._has_hooks:
             super().flush()
-        self.outlet.journal.flush()
+        self.writer.journal.flush()
 
     def register_hook(self, hook: Any) -> None:
         self._has_hooks = True  # hooks take whole messages, which only ipykernel's own path builds
         super().register_hook(hook)
 
     def fileno(self) -> int:
-        return self.outlet.stream_descriptors[self.name]
+        return self.writer.stream_descriptors[self.name]
 
 
 class JournalPublisher(IOPubThread):
-    outlet: Outlet
+    writer: OutputWriter
 
     def send_multipart(self, frames: Sequence[Any], *_: Any, **__: Any) -> None:
-        self.outlet.write_message("iopub", frames)
+        self.writer.write_message("iopub", frames)
 
 
 class _JournalSocket:
-    def __init__(self, outlet: Outlet, channel: str) -> None:
-        self._outlet, self._channel = outlet, channel
+    def __init__(self, writer: OutputWriter, channel: str) -> None:
+        self._writer, self._channel = writer, channel
 
     def send_multipart(self, frames: Sequence[Any], **_: Any) -> None:
-        self._outlet.write_message(self._channel, frames)
+        self._writer.write_message(self._channel, frames)
 
 
 class _LocalIdentity(list[bytes]):
@@ -148,7 +148,7 @@ class _LocalIdentity(list[bytes]):
 class RelayedSession(Session):
     """Hides the relay's identity from the kernel, and sends replies through the journal."""
 
-    outlet: Outlet
+    writer: OutputWriter
 
     def feed_identities(self, msg_list: Any, copy: bool = True) -> Any:
         identities, rest = super().feed_identities(msg_list, copy)
@@ -167,14 +167,14 @@ class RelayedSession(Session):
         **keywords: Any,
     ) -> Any:
         self.pid = os.getpid()
-        if self.pid != self.outlet.owner:  # a forked child may display things, and say nothing else
+        if self.pid != self.writer.owner:  # a forked child may display things, and say nothing else
             if msg_or_type == "status" or not isinstance(stream, JournalPublisher | BackgroundSocket):
                 stream = None
         elif isinstance(msg_or_type, str) and type(ident) is list:
             if msg_or_type.endswith("_reply"):
-                stream = _JournalSocket(self.outlet, "reply")
+                stream = _JournalSocket(self.writer, "reply")
             elif msg_or_type == "input_request":
-                stream = _JournalSocket(self.outlet, "stdin")
+                stream = _JournalSocket(self.writer, "stdin")
         return super().send(stream, msg_or_type, content, parent, ident, *arguments, **keywords)
 
 

@@ -8,19 +8,22 @@ from typing import Any
 
 from safe_torch.protocol import messages
 from safe_torch.worker.kernel import internals, magic
-from safe_torch.worker.kernel.output import Outlet
+from safe_torch.worker.kernel.output import OutputWriter
 
 _DEBUGGERS_NAMES = ("debugpy", "__pydevd_ret_val_dict", "__exception__")
 
 
 def install(
-    shell: Any, outlet: Outlet, request_change: Callable[[magic.Change], None], before_statement: Callable[[], None]
+    shell: Any,
+    writer: OutputWriter,
+    request_change: Callable[[magic.Change], None],
+    before_statement: Callable[[], None],
 ) -> None:
-    magic.install(shell, outlet, request_change)
-    _announce_cells(shell, outlet)
-    _announce_statements(shell, outlet, before_statement)
+    magic.install(shell, writer, request_change)
+    _announce_cells(shell, writer)
+    _announce_statements(shell, writer, before_statement)
     shell.events.register("post_execute", functools.partial(_hide_debuggers_names, shell))
-    internals.wrap_commands(functools.partial(_run_command, outlet))
+    internals.wrap_commands(functools.partial(_run_command, writer))
 
 
 def _hide_debuggers_names(shell: Any) -> None:
@@ -32,7 +35,7 @@ def _hide_debuggers_names(shell: Any) -> None:
             shell.user_ns_hidden[name] = shell.user_ns[name]
 
 
-def _announce_cells(shell: Any, outlet: Outlet) -> None:
+def _announce_cells(shell: Any, writer: OutputWriter) -> None:
     cache = shell.compile.cache
 
     @functools.wraps(cache)
@@ -40,13 +43,13 @@ def _announce_cells(shell: Any, outlet: Outlet) -> None:
         file = cache(transformed_code, number, raw_code)
         source = raw_code or transformed_code
         dropped = _leading_blank_lines(source) - _leading_blank_lines(transformed_code)
-        outlet.write_event(messages.CellCompiled(file, number, source, dropped))
+        writer.write_event(messages.CellCompiled(file, number, source, dropped))
         return file
 
     shell.compile.cache = cache_and_announce
 
 
-def _announce_statements(shell: Any, outlet: Outlet, before_statement: Callable[[], None]) -> None:
+def _announce_statements(shell: Any, writer: OutputWriter, before_statement: Callable[[], None]) -> None:
     """SIGKILL and _exit() leave no stack. IPython runs a cell one statement at a time, so that much can be known."""
     run_code = shell.run_code
 
@@ -54,7 +57,7 @@ def _announce_statements(shell: Any, outlet: Outlet, before_statement: Callable[
     def announce_and_run(code: CodeType, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(code, CodeType):
             line = min((line for _, _, line in itertools.islice(code.co_lines(), 50) if line), default=None)
-            outlet.write_event(messages.StatementBegan(code.co_filename, line))
+            writer.write_event(messages.StatementBegan(code.co_filename, line))
         before_statement()
         return run_code(code, *arguments, **keywords)
 
@@ -65,8 +68,8 @@ def _leading_blank_lines(code: str) -> int:
     return code.count("\n", 0, len(code) - len(code.lstrip()))
 
 
-def _run_command(outlet: Outlet, run: Callable[[str], int], command: str) -> int:
-    outlet.write_event(messages.CommandStarted())
+def _run_command(writer: OutputWriter, run: Callable[[str], int], command: str) -> int:
+    writer.write_event(messages.CommandStarted())
     if status := run(command):
-        outlet.write_event(messages.CommandFailed(status))
+        writer.write_event(messages.CommandFailed(status))
     return status

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from safe_torch.base.words import listed
-from safe_torch.namespace.host import Host
-from safe_torch.namespace.module_state.judging import belongs_to_this_process
-from safe_torch.namespace.reasons import CannotMove, error_in_words
-from safe_torch.namespace.settings.setting import Setting, When
+from safe_torch.library_state.judging import belongs_to_this_process
+from safe_torch.library_state.native_state.setting import Setting, When
+from safe_torch.variables.host import Host
+from safe_torch.variables.reasons import CannotMove, error_in_words
 from safe_torch.worker.kernel.internals import is_kernel_task
 from safe_torch.worker.kernel.origins import Origins
 

@@ -12,54 +12,58 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from safe_torch.base.linux import libc_holding_gil, set_oom_score_adjustment
+from safe_torch.forking.fork import Forker
+from safe_torch.forking.pausing import PausedThreads
 from safe_torch.protocol import messages
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker.snapshot.outside import descriptors, letting_go
-from safe_torch.worker.snapshot.threads.fork import Forker
-from safe_torch.worker.snapshot.threads.pausing import Stillness
-from safe_torch.worker.tether import Tether
+from safe_torch.worker.descriptors import descriptors, letting_go
+from safe_torch.worker.supervisor_link import SupervisorLink
 
 _FORK_ATTEMPTS, _MICROSECONDS_BETWEEN_ATTEMPTS = 20, 100_000
 
 
 @dataclass
-class Memento:
+class ForkState:
     """What the worker noted just before the fork."""
 
     descriptors: list[descriptors.Descriptor]
     kept: set[int]  # the descriptors that are the kernel's
     plumbing: set[int]  # those of them that a new worker makes afresh
-    for_mends: dict[str, Any]
+    for_fixups: dict[str, Any]
     uses_gpu: bool
     read_counters: Callable[[], list[tuple[str, int]]] = list
-    threads: Stillness = field(default_factory=Stillness)
+    threads: PausedThreads = field(default_factory=PausedThreads)
     worker: int = field(default_factory=os.getpid)
 
 
-class Woken(NamedTuple):
-    memento: Memento
+class ReceivedOrder(NamedTuple):
+    fork_state: ForkState
     link: LinkToSupervisor
     order: messages.Order
     descriptors: list[int]
 
 
 def wait_for_order(
-    tether: Tether, forker: Forker, streams: descriptors.StandardStreams, memento: Memento, own_end: int
-) -> Woken:
+    supervisor_link: SupervisorLink,
+    forker: Forker,
+    streams: descriptors.StandardStreams,
+    fork_state: ForkState,
+    own_end: int,
+) -> ReceivedOrder:
     """Returns only in a copy that has been given an order."""
     link = LinkToSupervisor(own_end)
     with ending_on_failure(link):
-        if memento.threads.disturbed:  # they may have opened or closed anything since the worker's own survey
-            memento.descriptors = descriptors.survey(memento.kept | {own_end}, streams, memento.worker)
-        letting_go.let_go(memento.descriptors)
-        tether.link.close()
-        link.send(messages.Dormant(os.getpid(), memento.read_counters()))
-        set_oom_score_adjustment(tether.base_oom_score)
+        if fork_state.threads.disturbed:  # they may have opened or closed anything since the worker's own survey
+            fork_state.descriptors = descriptors.survey(fork_state.kept | {own_end}, streams, fork_state.worker)
+        letting_go.let_go(fork_state.descriptors)
+        supervisor_link.link.close()
+        link.send(messages.Dormant(os.getpid(), fork_state.read_counters()))
+        set_oom_score_adjustment(supervisor_link.base_oom_score)
     while True:
         with ending_on_failure(link):
             order, received = link.receive()
             if not isinstance(order, messages.Copy):
-                return Woken(memento, link, order, received)
+                return ReceivedOrder(fork_state, link, order, received)
             copys_link = LinkToSupervisor(received[0])
             if _fork_a_copy(forker, copys_link):
                 link.close()

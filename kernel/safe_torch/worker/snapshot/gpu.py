@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from safe_torch.base import procfs
-from safe_torch.namespace.gpu.host_copies import HostCopies
-from safe_torch.namespace.reasons import CannotMove
+from safe_torch.examine import describe
 from safe_torch.protocol import messages
-from safe_torch.worker import describe
+from safe_torch.protocol.gpu import FetchFromGpu, GpuCopies, GpuFetch
+from safe_torch.variables.gpu.host_copies import HostCopies
+from safe_torch.variables.reasons import CannotMove
 
 _SLICE_SECONDS = 0.2  # the longest that a new cell waits for us
 _LONGER_IN_A_CELL = 10  # a checkpoint has no idle time to finish in, and its cost spaces out the next ones
@@ -32,7 +33,7 @@ class GpuKeeper:
         """By torch, or by any library that has started a driver."""
         return self.copies.is_in_use or any(path.startswith(self.copies.devices.files) for path in open_files)
 
-    def before_snapshot(self, between_cells: bool) -> messages.GpuCopies | None:
+    def before_snapshot(self, between_cells: bool) -> GpuCopies | None:
         resume, self._finished_when_idle = self._finished_when_idle, False
         if not self.copies.is_in_use:
             return None
@@ -42,7 +43,7 @@ class GpuKeeper:
         copies = self.copies
         if between_cells and not copies.is_finished:
             self._timer = self._loop.call_later(_PAUSE_SECONDS, self._go_on)
-        return messages.GpuCopies(
+        return GpuCopies(
             copies.summary(),
             list(copies.left_out),
             copies.is_finished,
@@ -51,9 +52,9 @@ class GpuKeeper:
             device_files=self._device_files(),
         )
 
-    def fetch(self, question: messages.FetchFromGpu, file: int) -> messages.GpuFetch:
+    def fetch(self, question: FetchFromGpu, file: int) -> GpuFetch:
         """On the agent's thread, while the cell's thread waits or is parked."""
-        from safe_torch.namespace.gpu import fetching
+        from safe_torch.variables.gpu import fetching
 
         try:
             if question.is_healthy:
@@ -62,10 +63,10 @@ class GpuKeeper:
             else:
                 found = fetching.fetch_unchanged(self.copies, file, question.room, question.seconds)
         except CannotMove as obstacle:
-            return messages.GpuFetch([], str(obstacle))
+            return GpuFetch([], str(obstacle))
         finally:
             os.close(file)
-        return messages.GpuFetch([(each.key, each.offset, each.size, each.checksums) for each in found])
+        return GpuFetch([(each.key, each.offset, each.size, each.checksums) for each in found])
 
     def _give_way(self) -> None:
         self._finished_when_idle = False

@@ -10,23 +10,24 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from safe_torch.base import linux
-from safe_torch.namespace.gpu.barrier import bar_the_device
-from safe_torch.namespace.gpu.fetching import Fetched
-from safe_torch.namespace.gpu.host_copies import HostCopies
-from safe_torch.namespace.leaving import close_what_stays
-from safe_torch.namespace.receiving import LoadFailed, load
-from safe_torch.namespace.sending import dump
-from safe_torch.namespace.steps import Step, variable_name
-from safe_torch.protocol import messages
+from safe_torch.examine import describe
+from safe_torch.forking.reviving import Revival
+from safe_torch.protocol import messages, moves
+from safe_torch.protocol.files import Children
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker import describe
+from safe_torch.variables.gpu.barrier import bar_the_device
+from safe_torch.variables.gpu.fetching import Fetched
+from safe_torch.variables.gpu.host_copies import HostCopies
+from safe_torch.variables.leaving import close_what_stays
+from safe_torch.variables.receiving import LoadFailed, load
+from safe_torch.variables.sending import dump
+from safe_torch.variables.steps import Step, variable_name
+from safe_torch.worker import fixups
+from safe_torch.worker.descriptors import restoring
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.origins import Origins
 from safe_torch.worker.kernel.shell_state import host_for
-from safe_torch.worker.snapshot import mends
-from safe_torch.worker.snapshot.dormant import Memento, ending_on_failure
-from safe_torch.worker.snapshot.outside import restoring
-from safe_torch.worker.snapshot.threads.reviving import Revival
+from safe_torch.worker.snapshot.dormant import ForkState, ending_on_failure
 
 _LEAVING_THE_CELL = Step("setting", "leaving the cell")
 _HELPER_THREADS = ("concurrent.futures", "joblib", "multiprocessing", "tqdm")
@@ -39,23 +40,23 @@ class Sender:
 
     link: LinkToSupervisor
     descriptor: int
-    order: messages.Send
+    order: moves.Send
     shell: Any
     origins: Origins
     copies: HostCopies
 
-    def prepare(self, memento: Memento, revival: Revival) -> None:
+    def prepare(self, fork_state: ForkState, revival: Revival) -> None:
         linux.die_with_parent()
-        self._barred = {Step(step.kind, step.name): reason for step, reason in self.order.barred}
-        self._notes = restoring.for_a_sender(memento.descriptors, self.order.remains)
-        aftermath = mends.Aftermath.of(memento.descriptors, revival, [])
-        mends.apply(memento.for_mends, aftermath, for_a_move=True)
+        self._skipped = {Step(step.kind, step.name): reason for step, reason in self.order.skipped}
+        self._notes = restoring.for_a_sender(fork_state.descriptors, self.order.files_at_exit)
+        context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
+        fixups.apply(fork_state.for_fixups, context, for_a_move=True)
         revival.for_a_move()
         self._threads = [thread.name for thread in revival.lost if not _is_a_helper(thread)]
 
     def send_unless_the_cell_must_end_first(self, can_unwind: bool, cell_awaits: bool) -> None:
         """In a checkpoint, `no_grad` and the like are still in force, and would move as if they were for good."""
-        if can_unwind and _LEAVING_THE_CELL not in self._barred:
+        if can_unwind and _LEAVING_THE_CELL not in self._skipped:
             _progress_to(self.link)(_LEAVING_THE_CELL, 0)
             if self.copies.is_in_use:
                 bar_the_device(self.copies.devices, beneath_other_modes=True)
@@ -69,14 +70,14 @@ class Sender:
             host, keys = host_for(self.shell, self.origins), describe.keys_of(self.shell)
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
             with _stream_on(self.descriptor) as stream:
-                departure = dump(stream, host, keys, self.copies, _progress_to(self.link), self._barred, fetched)
-            sent = messages.Sent(
+                departure = dump(stream, host, keys, self.copies, _progress_to(self.link), self._skipped, fetched)
+            sent = moves.Sent(
                 moved=[name for name in map(variable_name, keys) if name not in departure.lost],
-                left=messages.LeftBehind(departure.finalizers_moved, departure.attributes_left),
+                left=moves.LeftBehind(departure.finalizers_moved, departure.attributes_left),
                 made_in=self.origins.cells,
                 cell_numbers=internals.cell_numbers(self.shell),
                 threads=self._threads,
-                children=messages.Children(to_end=_pool_workers()),
+                children=Children(to_end=_pool_workers()),
                 notes=self._notes,
             )
             self.link.send(sent)
@@ -85,7 +86,7 @@ class Sender:
 
 def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
     """In a fresh worker, before it takes requests. If anything goes wrong the supervisor ends it."""
-    _, (descriptor, *fetched_file) = link.expect(messages.Receive)
+    _, (descriptor, *fetched_file) = link.expect(moves.Receive)
     try:
         with _stream_on(descriptor) as stream, shell.builtin_trap:  # imports look for `get_ipython`, as in a cell
             arrival = load(
@@ -94,20 +95,20 @@ def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
     except LoadFailed as failure:
         link.send(messages.Failed(str(failure)))
     except EOFError:
-        link.send(messages.CutShort())
+        link.send(moves.CutShort())
     else:
-        link.send(messages.Received())
-    order = link.expect(messages.Settle).message
+        link.send(moves.Received())
+    order = link.expect(moves.FinishMove).message
     origins.inherit(order.made_in)
     internals.cell_numbers(shell).update(order.cell_numbers)
     arrival.finish()
     for file in fetched_file:
         os.close(file)
     moved = list(map(variable_name, arrival.moved))
-    link.send(messages.Settled(moved, arrival.lost, arrival.lost_otherwise, arrival.notes))
+    link.send(moves.MoveFinished(moved, arrival.lost, arrival.lost_otherwise, arrival.notes))
 
 
-def leave(shell: Any, order: messages.Leave) -> NoReturn:
+def leave(shell: Any, order: moves.Leave) -> NoReturn:
     """In the old worker, after a refresh."""
     try:
         internals.forget_outputs(shell)
@@ -136,4 +137,4 @@ def _stream_on(descriptor: int) -> socket.socket:
 
 
 def _progress_to(link: LinkToSupervisor) -> Callable[[Step, int], None]:
-    return lambda step, size: link.send(messages.Progress(messages.Step(*step), size))
+    return lambda step, size: link.send(moves.Progress(moves.Step(*step), size))

@@ -5,61 +5,61 @@ import contextlib
 import os
 from collections.abc import Callable
 
+from safe_torch.examine import describe
+from safe_torch.forking.reviving import Revival
 from safe_torch.protocol.messages import Promote
-from safe_torch.worker import describe
+from safe_torch.worker import fixups
+from safe_torch.worker.descriptors import descriptors, restoring
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
-from safe_torch.worker.snapshot import mends
-from safe_torch.worker.snapshot.dormant import Memento
-from safe_torch.worker.snapshot.naming import losses
-from safe_torch.worker.snapshot.outside import descriptors, restoring
-from safe_torch.worker.snapshot.threads.reviving import Revival
+from safe_torch.worker.losses import losses
+from safe_torch.worker.snapshot.dormant import ForkState
 
 
 def promote(
     app: WorkerApp,
     loop: asyncio.AbstractEventLoop,
     streams: descriptors.StandardStreams,
-    memento: Memento,
+    fork_state: ForkState,
     revival: Revival,
     order: Promote,
     open_for_requests: Callable[[], None],
     is_rescue: bool,
-) -> mends.Aftermath:
+) -> fixups.RestoreContext:
     asyncio.set_event_loop(loop)  # asyncio forgets its loop in a forked process
     asyncio._set_running_loop(None)
     asyncio._set_running_loop(loop)
 
     revival.leave_out_the_guilty(order.blame)
-    aftermath = mends.Aftermath.of(memento.descriptors, revival, order.touched_comms)
-    aftermath.is_rescue = is_rescue
-    aftermath.notes += restoring.for_a_worker(memento.descriptors, order.remains)
-    if streams.restore(memento.descriptors):
-        aftermath.not_restored.append("the redirection of a standard stream into a pipe")
+    context = fixups.RestoreContext.of(fork_state.descriptors, revival, order.touched_comms)
+    context.is_rescue = is_rescue
+    context.notes += restoring.for_a_worker(fork_state.descriptors, order.files_at_exit)
+    if streams.restore(fork_state.descriptors):
+        context.not_restored.append("the redirection of a standard stream into a pipe")
     if order.blame.suspects_background_work and internals.cancel_background_work(loop):
-        aftermath.not_restored.append("asyncio tasks and timers (cancelled, as one may have caused this)")
-    mends.apply(memento.for_mends, aftermath)
-    revival.leave_out(aftermath.threads_replaced)
-    aftermath.threads = revival.lost
-    mends.forget_waiters(aftermath.threads, revival.stacks)
-    losses.name_all(describe.variables_of(app.shell), aftermath, hubs=[loop, app.kernel, app.shell.user_ns])
+        context.not_restored.append("asyncio tasks and timers (cancelled, as one may have caused this)")
+    fixups.apply(fork_state.for_fixups, context)
+    revival.leave_out(context.threads_replaced)
+    context.threads = revival.lost
+    fixups.forget_waiters(context.threads, revival.stacks)
+    losses.name_all(describe.variables_of(app.shell), context, hubs=[loop, app.kernel, app.shell.user_ns])
 
     internals.retire_plumbing(app)
-    for number in memento.plumbing:
+    for number in fork_state.plumbing:
         with contextlib.suppress(OSError):
             os.close(number)
     internals.replace_plumbing(app)
     revival.start()
     internals.start_plumbing(app)
-    internals.resume_history(app.shell, order.briefing.missed_cells)
+    internals.resume_history(app.shell, order.session_info.missed_cells)
     open_for_requests()
 
     revival.bury_the_lost()
-    mends.finish(aftermath)
-    aftermath.not_restored[:0] = revival.losses(aftermath.threads_replaced)
-    aftermath.notes += revival.repeats(order.blame)
-    _forget_dead_descriptors(loop, [entry.number for entry in aftermath.descriptors if entry.is_still_dead])
-    return aftermath
+    fixups.finish(context)
+    context.not_restored[:0] = revival.losses(context.threads_replaced)
+    context.notes += revival.repeats(order.blame)
+    _forget_dead_descriptors(loop, [entry.number for entry in context.descriptors if entry.is_still_dead])
+    return context
 
 
 def _forget_dead_descriptors(loop: asyncio.AbstractEventLoop, numbers: list[int]) -> None:

@@ -15,10 +15,11 @@ from collections.abc import Callable, Iterator
 
 from safe_torch.base.collector import collector_paused
 from safe_torch.protocol import messages
+from safe_torch.protocol.checkpoints import CheckpointSkipped, InsideCell
 from safe_torch.worker.deferral import signal_handlers_deferred
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
-from safe_torch.worker.kernel.output import Outlet
+from safe_torch.worker.kernel.output import OutputWriter
 from safe_torch.worker.kernel.rehearsal import rehearse
 from safe_torch.worker.snapshot import dormant
 from safe_torch.worker.snapshot.taking import NotNow, Taker
@@ -26,7 +27,7 @@ from safe_torch.worker.snapshot.taking import NotNow, Taker
 _DEARER_THAN_A_BLINK = 0.25  # seconds; cheaper snapshots are never skipped for their cost
 _SETTLING_SECONDS = 0.25
 _TYPING_SECONDS = 0.02  # a queued cell starts sooner than this
-_SUBSHELL_PATIENCE = 0.05
+_SUBSHELL_TIMEOUT = 0.05
 _LONGEST_RETRY = 3.0
 
 
@@ -35,12 +36,12 @@ class Schedule:
         self,
         app: WorkerApp,
         loop: asyncio.AbstractEventLoop,
-        outlet: Outlet,
+        writer: OutputWriter,
         settings: messages.WorkerSettings,
         taker: Taker,
-        obey: Callable[[dormant.Woken], None],
+        obey: Callable[[dormant.ReceivedOrder], None],
     ) -> None:
-        self._app, self._loop, self._outlet, self._settings = app, loop, outlet, settings
+        self._app, self._loop, self._writer, self._settings = app, loop, writer, settings
         self._taker, self._obey = taker, obey
         self._enabled = False
         # In processor time, and the lesser of the last two, so that a loaded machine costs nobody their state.
@@ -71,7 +72,7 @@ class Schedule:
             internals.batch_history_writes(self._app.shell)
         self._enabled = not obstacle
         if obstacle:
-            self._outlet.write_event(messages.SnapshotsOff(obstacle))
+            self._writer.write_event(messages.SnapshotsOff(obstacle))
         else:
             self._note_change()
             self._take_later(_SETTLING_SECONDS)
@@ -130,7 +131,7 @@ class Schedule:
             self._timer.cancel()
 
     def _skipped(self, reason: str) -> str:
-        self._outlet.write_event(messages.SnapshotSkipped(reason))
+        self._writer.write_event(messages.SnapshotSkipped(reason))
         if self._enabled:
             self._changed = True
             self._take_later(self._retry_seconds)
@@ -159,17 +160,17 @@ class Schedule:
             self._timer = self._loop.call_later(_TYPING_SECONDS, rehearse, self._app.kernel)
         return ""
 
-    def take_checkpoint(self, point: messages.InsideCell, read_counters: Callable[[], list[tuple[str, int]]]) -> bool:
+    def take_checkpoint(self, point: InsideCell, read_counters: Callable[[], list[tuple[str, int]]]) -> bool:
         """From inside the running cell. It returns a second time, with True, in a copy that has become the worker."""
         try:
             return self._enabled and self._take(point, read_counters)
         except Exception as error:
-            self._outlet.write_event(messages.CheckpointSkipped(_why_not(error)))
+            self._writer.write_event(CheckpointSkipped(_why_not(error)))
             return False
 
     def _take(self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]]) -> bool:
-        own_requests = 1 if isinstance(point, messages.InsideCell) else 0
-        deadline = time.monotonic() + _SUBSHELL_PATIENCE
+        own_requests = 1 if isinstance(point, InsideCell) else 0
+        deadline = time.monotonic() + _SUBSHELL_TIMEOUT
         while self._running > own_requests and time.monotonic() < deadline:  # most are brief widget messages
             time.sleep(0.001)
         # A finaliser could close a descriptor that has been noted, or need a thread that is paused.
@@ -177,13 +178,13 @@ class Schedule:
             with self._gate:
                 if self._running > own_requests:
                     raise NotNow("a subshell was busy")
-                woken = self._taker.take(point, read_counters)
-            if woken:
+                received_order = self._taker.take(point, read_counters)
+            if received_order:
                 self._start_afresh()
                 self._running, self._changed = own_requests, True
-                with dormant.ending_on_failure(woken.link):
-                    self._obey(woken)
-        return woken is not None
+                with dormant.ending_on_failure(received_order.link):
+                    self._obey(received_order)
+        return received_order is not None
 
 
 def _why_not(error: Exception) -> str:

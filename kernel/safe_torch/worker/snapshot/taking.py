@@ -11,22 +11,23 @@ import time
 from collections.abc import Callable
 
 from safe_torch.base.linux import libc_holding_gil, signals_blocked
+from safe_torch.examine import describe
+from safe_torch.forking import calls, fork, gil, native_threads
+from safe_torch.forking.census import Census
+from safe_torch.forking.pausing import PausedThreads, Unsettled
 from safe_torch.protocol import messages
 from safe_torch.protocol.link import descriptor_pair
-from safe_torch.worker import describe, gil
+from safe_torch.worker import fixups
+from safe_torch.worker.descriptors import descriptors
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
-from safe_torch.worker.snapshot import dormant, mends, native_threads
+from safe_torch.worker.snapshot import dormant
 from safe_torch.worker.snapshot.gpu import GpuKeeper
-from safe_torch.worker.snapshot.outside import descriptors
-from safe_torch.worker.snapshot.threads import calls, fork
-from safe_torch.worker.snapshot.threads.census import Census
-from safe_torch.worker.snapshot.threads.pausing import Stillness, Unsettled
-from safe_torch.worker.tether import Tether
+from safe_torch.worker.supervisor_link import SupervisorLink
 
 _LETTING_GO_MILLISECONDS = 10_000
 _A_MOMENT = 0.02
-_PATIENCE, _FEWEST_TRIES = 0.25, 16  # one turn of another thread with the GIL can use up much of our patience
+_TIMEOUT, _FEWEST_TRIES = 0.25, 16  # one turn of another thread with the GIL can use up much of our patience
 _LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
 
 
@@ -41,12 +42,12 @@ class Taker:
         self,
         app: WorkerApp,
         loop: asyncio.AbstractEventLoop,
-        tether: Tether,
+        supervisor_link: SupervisorLink,
         streams: descriptors.StandardStreams,
         lasting_descriptors: set[int],
         gpu: GpuKeeper,
     ) -> None:
-        self._app, self._loop, self._tether, self._streams = app, loop, tether, streams
+        self._app, self._loop, self._supervisor_link, self._streams = app, loop, supervisor_link, streams
         self._lasting_descriptors, self._gpu = lasting_descriptors, gpu
         self._numbers, self._census = itertools.count(), Census()
         self._loop_has_work, self._taken_at = False, 0.0
@@ -60,7 +61,7 @@ class Taker:
 
     def take(
         self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]] = list
-    ) -> dormant.Woken | None:
+    ) -> dormant.ReceivedOrder | None:
         """It returns a second time, with an order, in each copy of the snapshot."""
         thread_state = ctypes.c_void_p(gil.this_thread_state())
         ctypes.pythonapi.PyThreadState_EnterTracing(thread_state)  # a debugger's callbacks would need other threads
@@ -69,23 +70,25 @@ class Taker:
         finally:
             ctypes.pythonapi.PyThreadState_LeaveTracing(thread_state)
 
-    def _take(self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]]) -> dormant.Woken | None:
-        shell, tether, started = self._app.shell, self._tether, time.monotonic()
+    def _take(
+        self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]]
+    ) -> dormant.ReceivedOrder | None:
+        shell, supervisor_link, started = self._app.shell, self._supervisor_link, time.monotonic()
         variables = list(describe.variables_of(shell))
         gpu = self._gpu.before_snapshot(between_cells=isinstance(point, messages.AfterCell))
-        tether.outlet.write_event(messages.SnapshotStarted())
-        snapshot_id = f"{tether.briefing.generation}.{next(self._numbers)}"
+        supervisor_link.writer.write_event(messages.SnapshotStarted())
+        snapshot_id = f"{supervisor_link.session_info.generation}.{next(self._numbers)}"
         # Outermost, because waiting for it lets other threads run, and its files come and go while it writes.
         with internals.history_at_rest(shell):
-            memento = self._remember()
-            memento.read_counters = read_counters
-            numbers = [entry.number for entry in memento.descriptors]
+            fork_state = self._remember()
+            fork_state.read_counters = read_counters
+            numbers = [entry.number for entry in fork_state.descriptors]
             self._loop_has_work = internals.has_background_work(self._loop, numbers)
-            if woken := self._fork_when_still(memento, snapshot_id):
-                return woken
+            if received_order := self._fork_when_still(fork_state, snapshot_id):
+                return received_order
         users = self._census.users
         self._clocks = {number: self.forker.resting_clock(number) for number in users}
-        missing, self._taken_at = memento.threads.missing, time.monotonic()
+        missing, self._taken_at = fork_state.threads.missing, time.monotonic()
         taken = messages.SnapshotTaken(
             snapshot_id,
             point,
@@ -96,32 +99,34 @@ class Taker:
             lost_threads=[users[number].name for number in missing & users.keys()],
             why_threads_are_lost=self.forker.obstacle,
             unforkable=native_threads.owners(missing - users.keys(), ran_fork_handlers=bool(self.forker.obstacle)),
-            uses_gpu=memento.uses_gpu,
+            uses_gpu=fork_state.uses_gpu,
             gpu=gpu,
         )
-        tether.outlet.write_event(taken)
+        supervisor_link.writer.write_event(taken)
         return None
 
     def flush_files(self) -> None:
-        from safe_torch.worker.snapshot.outside import restoring
+        from safe_torch.worker.descriptors import restoring
 
         restoring.flush_files(self._remember().descriptors)
 
-    def _remember(self) -> dormant.Memento:
+    def _remember(self) -> dormant.ForkState:
         plumbing = self._app.socket_descriptors | internals.changing_descriptors(self._app)
-        kept = self._lasting_descriptors | plumbing | {self._tether.link.fileno()} | mends.descriptors_to_keep()
+        kept = (
+            self._lasting_descriptors | plumbing | {self._supervisor_link.link.fileno()} | fixups.descriptors_to_keep()
+        )
         users = descriptors.survey(kept, self._streams)
         uses_gpu = self._gpu.is_in_use([entry.path for entry in users])
-        return dormant.Memento(users, kept, plumbing, mends.remember(), uses_gpu)
+        return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu)
 
-    def _fork_when_still(self, memento: dormant.Memento, snapshot_id: str) -> dormant.Woken | None:
-        deadline, obstacle = time.monotonic() + _PATIENCE, "the threads never paused"
+    def _fork_when_still(self, fork_state: dormant.ForkState, snapshot_id: str) -> dormant.ReceivedOrder | None:
+        deadline, obstacle = time.monotonic() + _TIMEOUT, "the threads never paused"
         with contextlib.ExitStack() as stack:
             for tries in itertools.count(1):
                 users, kernels = self._census.take()
                 try:
                     with signals_blocked():  # a handler could need a paused thread, and in the snapshot do harm
-                        return self._fork(memento, snapshot_id, kernels | self._app.socket_threads, set(users))
+                        return self._fork(fork_state, snapshot_id, kernels | self._app.socket_threads, set(users))
                 except Unsettled as unsettled:
                     if unsettled.thread in users:
                         obstacle = f'thread "{users[unsettled.thread].name}" was running native code'
@@ -133,29 +138,31 @@ class Taker:
         raise NotNow(obstacle)
 
     def _fork(
-        self, memento: dormant.Memento, snapshot_id: str, kernels: set[int], users: set[int]
-    ) -> dormant.Woken | None:
+        self, fork_state: dormant.ForkState, snapshot_id: str, kernels: set[int], users: set[int]
+    ) -> dormant.ReceivedOrder | None:
         supervisors_end, snapshots_end = ends = list(descriptor_pair())
         try:
             with self.forker.others_still(kernels, users) as still:
-                memento.threads = still
+                fork_state.threads = still
                 if self.forker.fork(still):
                     ends.clear()
                     os.close(supervisors_end)
-                    return dormant.wait_for_order(self._tether, self.forker, self._streams, memento, snapshots_end)
+                    return dormant.wait_for_order(
+                        self._supervisor_link, self.forker, self._streams, fork_state, snapshots_end
+                    )
                 libc_holding_gil.close(ends.pop())
-                if self._could_be_noticed(memento, still):
+                if self._could_be_noticed(fork_state, still):
                     polled = ctypes.create_string_buffer(struct.pack("ihh", supervisors_end, select.POLLIN, 0))
                     libc_holding_gil.poll(polled, 1, _LETTING_GO_MILLISECONDS)
-            self._tether.link.send(messages.SnapshotLink(snapshot_id), [supervisors_end])
+            self._supervisor_link.link.send(messages.SnapshotLink(snapshot_id), [supervisors_end])
         finally:
             for end in ends:
                 os.close(end)
         return None
 
-    def _could_be_noticed(self, memento: dormant.Memento, still: Stillness) -> bool:
+    def _could_be_noticed(self, fork_state: dormant.ForkState, still: PausedThreads) -> bool:
         """Whether the snapshot holds, or may hold, something that it must let go of before anything here goes on."""
         history = str(self._app.shell.history_manager.hist_file)
         return bool(still.disturbed) or any(
-            entry.is_noticeable and entry.path != history for entry in memento.descriptors
+            entry.is_noticeable and entry.path != history for entry in fork_state.descriptors
         )

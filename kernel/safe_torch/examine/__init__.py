@@ -1,0 +1,1 @@
+"""From a failed process to its Incident. It needs no kernel."""

@@ -1,0 +1,138 @@
+"""Forks a process that is not our child, with none of Python's fork hooks and none of its after-fork clean-up.
+
+That clean-up would finalise the other threads' `threading.local` values, flushing and deleting what they still use.
+The new process is the supervisor's child, because user code could see one of ours in `os.wait()`.
+"""
+
+import contextlib
+import itertools
+import operator
+import os
+import signal
+import time
+from collections.abc import Iterable, Iterator, Set
+
+from safe_torch.base.linux import libc_holding_gil as libc
+from safe_torch.forking import calls, gil, lock_queues
+from safe_torch.forking.machine import Machine, Unsupported
+from safe_torch.forking.pausing import PausedThreads, Pauser, Unsettled
+
+_GO_BETWEEN_SECONDS = 2.0
+
+
+def best_forker(found: gil.Gil | None) -> "ThreadKeepingForker | PlainForker":
+    try:
+        if found is None:
+            raise Unsupported("this Python's GIL could not be found")
+        return ThreadKeepingForker(Machine(), found)
+    except Unsupported as obstacle:
+        return PlainForker(found, str(obstacle))
+
+
+class ThreadKeepingForker:
+    """Pauses the other threads, so that a copy can revive them. No library's fork handler runs."""
+
+    obstacle = ""
+
+    def __init__(self, machine: Machine, found: gil.Gil) -> None:
+        self.machine, self.gil = machine, found
+        self._pauser = Pauser(machine, found)
+
+    def others_still(self, kernels: Set[int], users: Set[int]) -> contextlib.AbstractContextManager[PausedThreads]:
+        return self._pauser.all_still(kernels)
+
+    def fork(self, still: PausedThreads) -> bool:
+        """True in the new process."""
+        started = time.monotonic()
+        pid = self.machine.fork()
+        if pid == 0:
+            if still.missing or any(thread.wants_gil for thread in still.paused.values()):
+                still.gil_waiters = self.gil.forget_waiters()
+            lock_queues.remove(thread for thread in still.paused.values() if not thread.registers)  # the kernel's own
+            return True
+        self._pauser.fork_seconds = time.monotonic() - started
+        try:
+            self._pauser.check(still)
+        except Unsettled:
+            os.kill(pid, signal.SIGKILL)
+            raise
+        return False
+
+    def fork_alone(self) -> bool:
+        """For a process with one thread."""
+        return self.machine.fork() == 0
+
+    def resting_clock(self, thread_id: int) -> int | None:
+        """The thread's CPU time, as it was once the last fork was over for it."""
+        return self._pauser.settled_clocks.get(thread_id)
+
+
+class PlainForker:
+    """libc's fork, for systems on which threads cannot be paused. It runs native libraries' fork handlers.
+
+    OpenBLAS's handler waits for ever if another thread is using its pool. So we fork only while every other Python
+    thread is asleep: none is then computing, and none can start to without the GIL.
+    """
+
+    def __init__(self, found: gil.Gil | None, obstacle: str) -> None:
+        self.gil, self.obstacle = found, obstacle
+        self._clocks: dict[int, int | None] = {}
+
+    @contextlib.contextmanager
+    def others_still(self, kernels: Set[int], users: Set[int]) -> Iterator[PausedThreads]:
+        others = {int(name) for name in os.listdir("/proc/self/task")} - {os.getpid(), *kernels}
+        self._clocks = {number: calls.cpu_time(number) for number in users}
+        if running := next(filter(_is_running, users), None):
+            raise Unsettled(running)
+        yield PausedThreads(missing=others, disturbed=set(users))
+
+    def fork(self, still: PausedThreads) -> bool:
+        # Lazy iterators, because at any bytecode we may lose the GIL.
+        clocks = {calls.clock_of(number): used for number, used in self._clocks.items() if used is not None}
+        unmoved = map(operator.eq, map(time.clock_gettime_ns, clocks), clocks.values())
+        with gil.switch_interval(gil.NO_DEMANDS_SECONDS):
+            is_new = self._fork_twice(only_if=map(all, [unmoved]))
+        if is_new and self.gil:
+            self.gil.forget_waiters()
+        if is_new:
+            lock_queues.empty_all()
+        return is_new
+
+    def fork_alone(self) -> bool:
+        supervisor = os.getppid()
+        is_new = self._fork_twice(only_if=[True])
+        while is_new and os.getppid() != supervisor:  # it will ask to die with its parent: not the go-between
+            libc.usleep(200)
+        return is_new
+
+    def resting_clock(self, thread_id: int) -> int | None:
+        return self._clocks.get(thread_id)
+
+    def _fork_twice(self, only_if: Iterable[bool]) -> bool:
+        """A go-between forks the new process and exits, which hands it to the supervisor, a subreaper."""
+        started = time.monotonic()
+        try:
+            (pid,) = map(operator.call, itertools.compress([libc.fork], only_if))
+        except (ValueError, OSError):  # a thread has moved, or has ended
+            raise Unsettled from None
+        if pid < 0:
+            raise OSError("the system refused to fork")
+        if pid == 0:
+            if libc.fork() == 0:
+                return True
+            os._exit(0)
+        deadline = time.monotonic() + _GO_BETWEEN_SECONDS + 5 * (time.monotonic() - started)
+        while libc.waitpid(pid, None, os.WNOHANG) == 0:
+            if time.monotonic() > deadline:
+                os.kill(pid, signal.SIGKILL)
+                libc.waitpid(pid, None, 0)
+                raise Unsettled
+            libc.usleep(200)
+        return False
+
+
+Forker = ThreadKeepingForker | PlainForker
+
+
+def _is_running(thread_id: int) -> bool:
+    return calls.read_keeping_gil(thread_id, b"stat").rpartition(b") ")[2][:1] in (b"R", b"D")

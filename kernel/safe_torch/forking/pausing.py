@@ -1,0 +1,371 @@
+"""Holds every other thread still, with its registers saved, for as long as a fork takes.
+
+Invariants:
+- A paused thread goes on by itself within a bounded time, whatever becomes of the pausing one.
+- It never notices: a system call that our signal cuts short is made again, with the time that it had left.
+- We never let go of the GIL. Handing it to a paused thread that had asked for it would leave us both waiting.
+
+A thread that has not run since its last pause is still in the same wait with the same registers. It is left alone.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from safe_torch.base.linux import libc_holding_gil as libc
+from safe_torch.forking import calls, stubs
+from safe_torch.forking.calls import Call
+from safe_torch.forking.gil import Gil, switch_interval
+from safe_torch.forking.machine import Machine
+
+_TICK_SECONDS = 0.025
+# A paused thread goes on by itself after this long without word from us: we may be stuck on something that it holds.
+_GATHERING_TIMEOUT, _FORK_TIMEOUT, _EDITING_TIMEOUT = 0.1, 1.0, 10.0
+# How long a thread that is not paused waits before it demands the GIL. It is also how long we wait to get it back.
+_GATHERING_INTERVAL, _FORK_INTERVAL = 0.05, 1.0
+_RESTING_SECONDS = 0.08  # for a thread to leave a call or code in which it cannot be paused
+_ANSWER_SECONDS = 0.5  # for a thread to get a processor, on a loaded machine
+_FURTHER_CHANCES = 4  # for a thread that was paused the last time, or is new
+_SETTLING_SECONDS = 0.002
+_LOOKS_AT_A_RUNNER = 2  # before it is paused in mid-stride
+_LEFT_OUR_HANDLER = 200_000  # nanoseconds of its time, after which a running thread surely has
+_SYSCALL, _MOVE_TO_EAX, _EINTR = b"\x0f\x05", 0xB8, -4
+_VECTORS_SIZE_AT, _LEGACY_VECTORS_BYTES = 468, 512
+
+
+class Unsettled(Exception):
+    """Something moved that had to be still. Let go of the GIL, and try again."""
+
+    def __init__(self, thread: int | None = None) -> None:
+        self.thread = thread
+
+
+class Traits(NamedTuple):
+    """What the system keeps for each thread, and a new one would take from its creator."""
+
+    name: bytes
+    processors: set[int]
+    niceness: int
+
+
+@dataclass
+class Paused:
+    descriptor: int
+    frame: int
+    registers: bytes  # the whole signal frame, as a revived thread is to return from it
+    call: Call
+    wants_gil: bool
+    traits: Traits
+    cpu_time: int | None
+    idle_until: float = 0.0  # until then, only another thread can end its wait
+
+    @property
+    def is_idle(self) -> bool:
+        return self.idle_until == math.inf
+
+
+@dataclass
+class PausedThreads:
+    """The other threads at one instant."""
+
+    paused: dict[int, Paused] = field(default_factory=dict)
+    missing: set[int] = field(default_factory=set)  # they could not be paused
+    disturbed: set[int] = field(default_factory=set)  # the user's, that ran since the last time or run on now
+    gil_waiters: bytes = b""  # in a fork's child: the record of who waited for the GIL
+
+
+class Pauser:
+    def __init__(self, machine: Machine, gil: Gil) -> None:
+        self._machine, self._gil = machine, gil
+        self._requests: dict[int, stubs.Request] = {}  # a thread may answer late, so each lasts as long as its thread
+        self._last: dict[int, Paused] = {}
+        self._asleep: dict[int, Paused] = {}  # seen to be back in their waits, with these clocks
+        self._deaf: dict[int, int | None] = {}  # the clock of each thread that could not be paused last time
+        self._missing_before, self._chances_given = set[int](), 0
+        self._epoll_deadlines: dict[int, tuple[int, float]] = {}
+        self.fork_seconds = 0.0  # how long the last one took
+        self.settled_clocks: dict[int, int | None] = {}
+
+    @contextlib.contextmanager
+    def all_still(self, kernels: Set[int]) -> Iterator[PausedThreads]:
+        """`kernels` are the kernel's own threads, which are never revived."""
+        self._machine.claim_signal()
+        self._kernels, self._held = kernels, dict[int, stubs.Request]()
+        everyone = calls.other_threads()
+        self._forget_all_but(everyone)
+        still, pid, is_whole = PausedThreads(), os.getpid(), False
+        try:
+            self._asleep = {number: each for number, each in self._asleep.items() if _is_asleep(number, each)}
+            still.paused = dict(self._asleep)
+            with switch_interval(_GATHERING_INTERVAL):
+                self._pause(everyone - self._asleep.keys(), still)
+            self._insist_on(still.missing)
+            self._hold_for(_FORK_TIMEOUT + 4 * self.fork_seconds)
+            self._switches = self._gil.switches()
+            still.disturbed = (self._held.keys() | still.missing) - kernels
+            with switch_interval(_FORK_INTERVAL):
+                self.check(still)
+                is_whole = not still.missing
+                yield still
+        finally:
+            if os.getpid() == pid:
+                self._release(still, is_whole)
+            else:  # a fork's child, in which none of these threads exists
+                self._forget_all_but(set())
+
+    def _insist_on(self, missing: set[int]) -> None:
+        """Losing a thread is dear, and on a loaded machine it may only have been short of a processor."""
+        if (newly_missing := missing - self._missing_before) and self._chances_given < _FURTHER_CHANCES:
+            self._chances_given += 1
+            for number in newly_missing:
+                self._deaf.pop(number, None)
+            raise Unsettled(min(newly_missing))
+        self._missing_before, self._chances_given = set(missing), 0
+
+    def _forget_all_but(self, living: set[int]) -> None:
+        for table in (self._requests, self._last, self._asleep, self._deaf, self._epoll_deadlines, self.settled_clocks):
+            for ended in table.keys() - living:
+                del table[ended]
+
+    def check(self, still: PausedThreads) -> None:
+        """That nothing has moved, and that no thread has come or gone."""
+        count = (ctypes.c_int64 * 18)()  # a struct stat, in which this folder has a link for each thread and two more
+        libc.syscall(ctypes.c_long(4), b"/proc/self/task", count)
+        if (
+            self._gil.switches() != self._switches
+            or any(request.state != stubs.PAUSED for request in self._held.values())
+            or not all(_is_asleep(number, each, margin=0) for number, each in self._asleep.items())
+            or (count[2] - 3 != len(still.paused) + len(still.missing))
+        ):
+            raise Unsettled
+
+    def _pause(self, waiting: set[int], still: PausedThreads) -> None:
+        started, looks = time.monotonic(), 0
+        while waiting:
+            is_late = looks > 4 * _LOOKS_AT_A_RUNNER and time.monotonic() - started > _RESTING_SECONDS
+            sent = {}
+            for number in list(waiting):
+                call = calls.of_thread(number)
+                if call is None:
+                    waiting.remove(number)
+                elif self._can_be_paused(number, call, looks):
+                    sent[number] = self._send(number, call)
+                elif is_late or self._is_as_deaf_as_before(number):
+                    self._give_up_on(number, still)
+                    waiting.remove(number)
+            deadline = time.monotonic() + _ANSWER_SECONDS
+            for number, call in sent.items():
+                if not self._answers(number, deadline):
+                    if calls.of_thread(number):
+                        self._give_up_on(number, still)
+                    waiting.remove(number)
+                elif paused := self._examine(number, call, is_late):
+                    still.paused[number] = self._last[number] = paused
+                    self._held[number].timeout = math.ceil(_GATHERING_TIMEOUT / _TICK_SECONDS)
+                    waiting.remove(number)
+                else:
+                    self._machine.release(self._held.pop(number))
+                    if is_late:
+                        self._give_up_on(number, still)
+                        waiting.remove(number)
+            looks += 1
+            if waiting:
+                libc.usleep(50)
+                self._hold_for(_GATHERING_TIMEOUT)
+
+    def _hold_for(self, seconds: float) -> None:
+        for request in self._held.values():
+            request.timeout = math.ceil(seconds / _TICK_SECONDS)
+
+    def _can_be_paused(self, number: int, call: Call, looks: int) -> bool:
+        request = self._requests.get(number)
+        if request is not None and request.state != stubs.GONE_ON:
+            return False
+        if call is calls.RUNNING or call.number == calls.YIELD:
+            last = self._last.get(number)
+            ran_on = last is None or (calls.cpu_time(number) or 0) - (last.cpu_time or 0) > _LEFT_OUR_HANDLER
+            return number not in self._kernels and looks >= _LOOKS_AT_A_RUNNER and ran_on
+        if self._is_about_gil(call):
+            if number in self._kernels:
+                raise Unsettled
+            # When its wait runs out it demands the GIL, and that must not coincide with its pause.
+            return call.arguments[0] in self._gil.condition and (call.deadline() or 0) > time.monotonic() + 0.001
+        return call.is_wait
+
+    def _is_about_gil(self, call: Call) -> bool:
+        return call.word is not None and call.word in self._gil.memory
+
+    def _is_as_deaf_as_before(self, number: int) -> bool:
+        return number in self._deaf and self._deaf[number] == calls.cpu_time(number)
+
+    def _give_up_on(self, number: int, still: PausedThreads) -> None:
+        if number in self._kernels:
+            raise Unsettled
+        self._deaf[number] = calls.cpu_time(number)
+        still.missing.add(number)
+
+    def _send(self, number: int, call: Call) -> Call:
+        request = self._held[number] = self._requests.setdefault(number, stubs.Request())
+        request.gate, request.state, request.timeout = 1, stubs.SENT, round(_GATHERING_TIMEOUT / _TICK_SECONDS)
+        request.tick_nanoseconds, request.again = round(_TICK_SECONDS * 1e9), call.again()
+        request.stack_pointer, request.program_counter = call.stack_pointer, call.program_counter
+        if not self._machine.send(number, request):
+            request.state = stubs.GONE_ON
+        return call
+
+    def _answers(self, number: int, deadline: float) -> bool:
+        request = self._held[number]
+        while request.state == stubs.SENT and time.monotonic() < deadline and calls.cpu_time(number) is not None:
+            self._machine.await_pause(request, 0.01)
+            if request.state == stubs.SENT:
+                self._hold_for(_GATHERING_TIMEOUT)
+        if request.state == stubs.PAUSED:
+            return True
+        if request.state != stubs.SENT:
+            raise Unsettled
+        self._machine.release(self._held.pop(number))
+        return False
+
+    def _examine(self, number: int, seen: Call, is_late: bool) -> Paused | None:
+        """None if the signal found it where a fork's child could not do without it."""
+        request = self._held[number]
+        request.timeout = math.ceil(_EDITING_TIMEOUT / _TICK_SECONDS)  # its frame must not go while we edit it
+        clock = calls.cpu_time(number)  # a system call, and so a memory barrier too
+        if request.state != stubs.PAUSED:
+            raise Unsettled
+        frame = stubs.Frame.from_address(request.frame)
+        call, is_in_call = self._call_at(number, frame, seen)
+        if not self._machine.is_glibcs(number, request.descriptor):
+            return None
+        if self._is_about_gil(call):
+            if number in self._kernels:
+                raise Unsettled
+            if call.arguments[0] not in self._gil.condition:
+                return None
+        elif not (call.is_wait or call.number == calls.YIELD):
+            in_runtime = any(frame.rip in code for code in self._machine.runtime)
+            # One that stays in libc for long is copying memory, and not inside malloc.
+            if number in self._kernels or frame.rip in self._machine.interpreter or (in_runtime and not is_late):
+                return None
+        registers = b"" if number in self._kernels else _copy_of(request.frame, call if is_in_call else None)
+        if is_in_call and call.number in calls.EPOLL_WAITS:
+            self._keep_epoll_on_time(number, frame, request.descriptor)
+        wants_gil = self._is_about_gil(call)
+        idle_until = call.deadline() if is_in_call and not wants_gil else None
+        traits = self._traits_of(number)
+        return Paused(request.descriptor, request.frame, registers, call, wants_gil, traits, clock, idle_until or 0.0)
+
+    def _traits_of(self, number: int) -> Traits:
+        last = self._last.get(number)
+        if last and number in self._kernels:
+            return last.traits
+        name = last.traits.name if last else calls.read_keeping_gil(number, b"comm").rstrip()
+        return Traits(name, os.sched_getaffinity(number), os.getpriority(os.PRIO_PROCESS, number))
+
+    def _code_at(self, frame: stubs.Frame, offset: int, size: int) -> bytes:
+        """Zeros where it would reach into a page that may not be mapped."""
+        start = frame.rip + offset
+        is_in_page = start >> 12 == (start + size - 1) >> 12 == frame.rip >> 12
+        if is_in_page or any(frame.rip in code for code in self._machine.runtime):
+            return ctypes.string_at(start, size)
+        return bytes(size)
+
+    def _call_at(self, number: int, frame: stubs.Frame, seen: Call) -> tuple[Call, bool]:
+        """The call that the thread is in or has just left, and whether it is in it. The frame has no word of its
+        number, and the thread may have moved on to another since we looked."""
+        arguments = tuple(each % 2**64 for each in (frame.rdi, frame.rsi, frame.rdx, frame.r10, frame.r8, frame.r9))
+        is_in_call = self._code_at(frame, 0, 2) == _SYSCALL
+        if not (is_in_call or self._code_at(frame, -2, 2) == _SYSCALL):
+            return calls.RUNNING, False
+        after = frame.rip + 2 if is_in_call else frame.rip
+        known = (seen, self._last[number].call) if number in self._last else (seen,)
+        numbers = [each.number for each in known if (each.stack_pointer, each.program_counter) == (frame.rsp, after)]
+        if is_in_call:
+            numbers.insert(0, frame.rax)
+        if (setup := self._code_at(frame, after - frame.rip - 7, 5))[0] == _MOVE_TO_EAX:
+            numbers.append(int.from_bytes(setup[1:], "little"))
+        call = Call(next((each for each in numbers if each != calls.RESTART), -1), arguments, frame.rsp, after)
+        if is_in_call and call.number < 0:
+            call = call._replace(number=calls.RESTART)
+        if not is_in_call and frame.rax == _EINTR and call.is_wait:
+            frame.rax, frame.rip, is_in_call = call.again(), frame.rip - 2, True
+        return call, is_in_call
+
+    def _keep_epoll_on_time(self, number: int, frame: stubs.Frame, descriptor: int) -> None:
+        """The system keeps no record of how long epoll has left to wait."""
+        timeout, now = calls.milliseconds(frame.r10), time.monotonic()
+        if timeout <= 0:
+            return
+        caller = None if number in self._kernels else sys._current_frames().get(descriptor)
+        if caller and caller.f_globals.get("__name__") == "selectors":  # Python does, and goes on by it
+            frame.rax, frame.rip = _EINTR, frame.rip + 2
+            return
+        ours, deadline = self._epoll_deadlines.get(number, (0, 0.0))
+        if timeout != ours:  # a new wait. One more millisecond tells it from the next
+            deadline = now + (timeout + 1) / 1000
+        frame.r10 = min(max(math.ceil((deadline - now) * 1000), 1), 2**31 - 1)
+        self._epoll_deadlines[number] = frame.r10, deadline
+
+    def _release(self, still: PausedThreads, is_whole: bool) -> None:
+        """Sleepers first: while the others are held, nothing can wake one between its return and our look at it."""
+        held = {number: still.paused[number] for number in self._held if number in still.paused}
+        sleepers = {number: each for number, each in held.items() if _would_sleep_on(each) and each.registers}
+        try:
+            for number in sleepers:
+                self._machine.release(self._held.pop(number))
+            self._await_return(sleepers)
+            if is_whole and self._gil.switches() == self._switches and all(map(_would_sleep_on, sleepers.values())):
+                for number, each in sleepers.items():
+                    each.cpu_time = self.settled_clocks[number]
+                    if each.cpu_time is not None:
+                        self._asleep[number] = each
+        finally:
+            for request in self._held.values():
+                self._machine.release(request)
+        others = {number: each for number, each in held.items() if each.registers and number not in sleepers}
+        self.settled_clocks.update(dict.fromkeys(others))
+        python_threads = sys._current_frames().keys() if others else set()
+        python = {number: each for number, each in others.items() if each.descriptor in python_threads}
+        if all(each.call.is_wait and not each.wants_gil for each in python.values()):  # else they are at work anyway
+            self._await_return(python)
+
+    def _await_return(self, threads: dict[int, Paused]) -> None:
+        """Notes the clock of each that is seen to be back in its wait."""
+        deadline = time.monotonic() + _SETTLING_SECONDS + len(threads) * 1e-4
+        for number, each in threads.items():
+            self.settled_clocks[number] = None
+            while call := calls.of_thread(number):
+                if call.is_wait and self._requests[number].state == stubs.GONE_ON:
+                    if call[2:] == each.call[2:]:
+                        self.settled_clocks[number] = calls.cpu_time(number)
+                    break
+                if time.monotonic() > deadline:
+                    break
+                libc.usleep(20)  # on a loaded machine, a yield would cost a whole turn
+
+
+def _would_sleep_on(thread: Paused, margin: float = 1.0) -> bool:
+    call = thread.call
+    if thread.idle_until < time.monotonic() + margin:
+        return False
+    return call.word is None or ctypes.c_uint32.from_address(call.word).value == call.arguments[2] & 0xFFFFFFFF
+
+
+def _is_asleep(number: int, thread: Paused, margin: float = 1.0) -> bool:
+    """One that has been woken may not have run yet, but the word that it waits on has changed."""
+    return calls.cpu_time(number) == thread.cpu_time and _would_sleep_on(thread, margin)
+
+
+def _copy_of(address: int, call: Call | None) -> bytes:
+    vectors = stubs.Frame.from_address(address).vectors
+    size = max(ctypes.c_uint32.from_address(vectors + _VECTORS_SIZE_AT).value, _LEGACY_VECTORS_BYTES)
+    registers = bytearray(ctypes.string_at(address, vectors + size - address))
+    if call:  # a new thread has no interrupted call to resume, so it makes the call afresh
+        stubs.Frame.from_buffer(registers).rax = call.number
+    return bytes(registers)

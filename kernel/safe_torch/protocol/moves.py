@@ -1,0 +1,83 @@
+"""Messages that steer a move."""
+
+from typing import Literal
+
+import msgspec
+
+from safe_torch.protocol.files import Children, OpenFilesAtExit
+from safe_torch.protocol.gpu import GpuFetch
+from safe_torch.protocol.tagged import Tagged
+
+
+class Step(msgspec.Struct, frozen=True):
+    """Of a move."""
+
+    kind: Literal["", "setting", "import", "survey", "state", "variable"]
+    name: str
+
+
+class Send(Tagged, frozen=True):
+    """To a snapshot's copy, with the stream to write the variables to."""
+
+    skipped: list[tuple[Step, str]]  # what crashed or hung an earlier attempt, and how
+    fetched: GpuFetch
+    files_at_exit: OpenFilesAtExit | None = None  # None while the old worker lives, and its files are still its own
+
+
+class Receive(Tagged, frozen=True):
+    """To a fresh worker, with the stream to read the variables from, and the file of a GpuFetch if there is one."""
+
+
+class FinishMove(Tagged, frozen=True):
+    """The old process is gone, and its GPU memory with it."""
+
+    made_in: dict[str, int]
+    cell_numbers: dict[str, int]
+
+
+class LeftBehind(msgspec.Struct, frozen=True):
+    """Objects of the old worker, by id."""
+
+    finalizers_moved: list[int]
+    attributes: list[tuple[int, str]]
+
+
+class Leave(Tagged, frozen=True):
+    """To the old worker after a refresh: close what did not move, and end."""
+
+    moved: list[str]
+    left: LeftBehind
+
+
+class Progress(Tagged, frozen=True):
+    step: Step
+    size: int
+
+
+class CutShort(Tagged, frozen=True):
+    """The sender left. Its own end of the link says why."""
+
+
+class Received(Tagged, frozen=True):
+    pass
+
+
+class Sent(Tagged, frozen=True):
+    moved: list[str]
+    left: LeftBehind
+    made_in: dict[str, int]
+    cell_numbers: dict[str, int]
+    threads: list[str]
+    children: Children
+    notes: list[str] = []
+
+
+class MoveFinished(Tagged, frozen=True):
+    moved: list[str]
+    lost: dict[str, str]
+    lost_otherwise: list[str]
+    notes: list[str]
+
+
+MoveOrder = Send | Receive | FinishMove | Leave
+MoveReply = Progress | CutShort | Received | Sent | MoveFinished

@@ -1,0 +1,164 @@
+"""torch tensors, storages and optimizers. Only metadata is read from a device tensor: its data is a host copy."""
+
+import copyreg
+import sys
+import warnings
+from typing import Any
+
+from safe_torch.variables.gpu.placement import Placement
+from safe_torch.variables.memory import is_a, window
+from safe_torch.variables.packing import Packing
+from safe_torch.variables.reachable import storage_of
+from safe_torch.variables.reasons import CannotMove
+from safe_torch.variables.regions import new_storage
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_DETACHED = "Tensors computed from others kept their values but not their autograd graph: {}."
+
+
+def reduce_tensor(packing: Packing, tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        links = {"grad": tensor.grad} if tensor.is_leaf or tensor.retains_grad else {}
+        if tensor.is_leaf:
+            links |= {name: getattr(tensor, name, None) for name in _HOOKS}
+        else:
+            packing.remarks.append((_DETACHED, tensor))
+        links = {name: link for name, link in links.items() if link is not None}
+        storage = storage_of(tensor)
+        if storage is None or not _is_ordinary(tensor):
+            return _reduce_unusual(tensor, links)
+        _check_fits(tensor, storage)
+        device = packing.copies.devices.device_of(storage)
+        if device is not None:
+            storage = _data_on_the_host(packing, tensor, storage)
+        geometry = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
+        flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad and tensor.is_leaf)
+        state = (torch._utils._get_obj_state(tensor), links, packing.placement, device)
+        return _tensor, (type(tensor), storage, *geometry, *flags), state, None, None, _set_state
+
+
+def _data_on_the_host(packing: Packing, tensor: Any, storage: Any) -> Any:
+    fetched = packing.fetched.get(storage._cdata)
+    if fetched is not None and fetched.size == storage.nbytes():
+        return fetched
+    copy, as_of = packing.copies.copy_of(storage)
+    if as_of is not None:
+        note = f"The GPU could no longer be read, so the GPU data in {{}} is as of In[{as_of}]."
+        packing.remarks.append((note, tensor))
+    return copy
+
+
+def reduce_fetched(packing: Packing, fetched: Any) -> Any:
+    return Placement.fetched_storage, (packing.placement, fetched.offset, fetched.size)
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    pickles_as_usual = type(tensor).__reduce_ex__ in (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+    return pickles_as_usual and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def _check_fits(tensor: Any, storage: Any) -> None:
+    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.numel() and (last + 1) * tensor.element_size() > storage.nbytes():
+        raise CannotMove("it holds a tensor whose storage is too small for its shape")
+
+
+def _reduce_unusual(tensor: Any, links: dict[str, Any]) -> Any:
+    """torch takes these apart into dense tensors and storages, which come back here."""
+    if tensor.device.type not in ("cpu", "meta"):
+        raise CannotMove("it holds a kind of GPU tensor that has no host copy (sparse, quantized or a subclass)")
+    if tensor.is_quantized:
+        _check_fits(tensor, tensor.untyped_storage())
+    if not tensor.is_leaf:
+        tensor = tensor.detach()
+    elif tensor.requires_grad:
+        links["requires_grad"] = True
+    with sys.modules["torch"].no_grad():
+        make, arguments, *rest = tensor.__reduce_ex__(2)
+    return (make, arguments, *rest) if rest else (make, arguments, links, None, None, _set_links)
+
+
+def _tensor(
+    kind: type,
+    storage: Any,
+    dtype: Any,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    conjugate: bool,
+    negative: bool,
+    requires_grad: bool,
+) -> Any:
+    import torch
+
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+    torch._C._set_conj(tensor, conjugate)
+    torch._C._set_neg(tensor, negative)
+    if kind is torch.Tensor:
+        return tensor.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def _set_state(tensor: Any, state: tuple[Any, dict[str, Any], Placement, str | None]) -> None:
+    attributes, links, placement, device = state
+    if attributes:
+        sys.modules["torch"]._utils._set_obj_state(tensor, attributes)
+    _set_links(tensor, links)
+    if device is not None:
+        placement.add(tensor, device)
+
+
+def _set_links(tensor: Any, links: dict[str, Any]) -> None:
+    for name, link in links.items():
+        setattr(tensor, name, link)
+
+
+def reduce_storage(packing: Packing, storage: Any) -> Any:
+    if storage.device.type != "cpu" or packing.copies.devices.device_of(storage):
+        raise CannotMove("it holds a bare GPU storage")
+    if not storage.nbytes():
+        return new_storage, (0,)
+    memory, start = packing.regions.locate(storage)
+    return _storage, (memory, storage.data_ptr() - start, storage.nbytes())
+
+
+def _storage(memory: Any, offset: int, size: int) -> Any:
+    import torch
+
+    if is_a(memory, "torch", "UntypedStorage") and memory.nbytes() == size:
+        return memory
+    return torch.frombuffer(window(memory, offset, size), dtype=torch.uint8).untyped_storage()
+
+
+def reduce_typed_storage(packing: Packing, storage: Any) -> Any:
+    return _typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype)
+
+
+def reduce_generator(packing: Packing, generator: Any) -> Any:
+    if generator.device.type != "cpu":
+        raise CannotMove("it holds a GPU random generator")
+    return NotImplemented
+
+
+def reduce_gradient_scaler(packing: Packing, scaler: Any) -> Any:
+    """Its own pickling reads the device, and refuses between `step` and `update`."""
+    attributes = dict(vars(scaler))
+    if under_way := attributes.get("_per_optimizer_states"):  # They are filed under the optimizers' ids.
+        attributes["_per_optimizer_states"] = type(under_way)(under_way.default_factory)
+        if any(state["stage"].name == "UNSCALED" for state in under_way.values()):
+            packing.remarks.append(("Gradients that were already unscaled must be computed again for {}.", scaler))
+    return copyreg.__newobj__, (type(scaler),), attributes  # type: ignore[attr-defined]
+
+
+def reduce_optimizer(packing: Packing, optimizer: Any) -> Any:
+    """torch keeps three attributes only, dropping hooks, a scheduler's link, and what LBFGS and subclasses add."""
+    if type(optimizer).__getstate__ is not sys.modules["torch"].optim.Optimizer.__getstate__:
+        return NotImplemented
+    return copyreg.__newobj__, (type(optimizer),), vars(optimizer)  # type: ignore[attr-defined]

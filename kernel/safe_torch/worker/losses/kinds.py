@@ -1,0 +1,145 @@
+"""Which objects a rollback leaves broken, and the words for each. In the words, {} stands for the variable."""
+
+import contextlib
+import ctypes
+import io
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from safe_torch.base import procfs
+from safe_torch.examine.describe import attributes_of, is_a
+from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
+
+_CHANGES_STAY = " (changes to it were not undone)"
+
+Paths = Callable[[Any], Iterable[Any]]
+
+
+def _always(_: Any) -> bool:
+    return True
+
+
+class Class(NamedTuple):
+    module: str
+    name: str
+    is_affected: Callable[[Any], bool]
+    words: str
+    is_often_internal: bool = False  # libraries use it among their own threads, so it counts only close to a variable
+
+
+_CLASSES = (
+    Class("subprocess", "Popen", lambda item: item.returncode is None, "child process {}"),
+    Class("multiprocessing.process", "BaseProcess", lambda item: item._popen.returncode is None, "child process {}"),
+    Class("multiprocessing.managers", "BaseManager", lambda item: item._state.value == 1, "child process {}"),
+    Class("multiprocessing.managers", "BaseProxy", _always, "proxy {}" + _CHANGES_STAY),
+    Class("multiprocessing.queues", "Queue", _always, "queue {}"),
+    Class("multiprocessing.queues", "SimpleQueue", _always, "queue {}"),
+    Class("multiprocessing.shared_memory", "SharedMemory", _always, "shared memory {}" + _CHANGES_STAY),
+    Class("multiprocessing.sharedctypes", "SynchronizedBase", _always, "shared memory {}" + _CHANGES_STAY),
+    *(
+        Class("multiprocessing.synchronize", name, _always, "shared lock {}" + _CHANGES_STAY, is_often_internal=True)
+        for name in ("SemLock", "Event", "Condition", "Barrier")
+    ),
+)
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+# Their fileno() changes nothing, which cannot be said of every object's.
+_WITH_DESCRIPTORS = (
+    ("_socket", "socket"),
+    ("select", "epoll"),
+    ("multiprocessing.connection", "Connection"),
+    ("psycopg", "BaseConnection"),
+    ("psycopg2.extensions", "connection"),
+)
+# Native objects that tell which files they have open, and how to ask them.
+_WITH_PATHS: dict[tuple[str, str], Paths] = {
+    ("lmdb", "Environment"): lambda item: [item.path(), os.path.join(item.path(), "data.mdb")],
+    ("duckdb", "DuckDBPyConnection"): lambda item: [
+        row[2] for row in item.cursor().sql("PRAGMA database_list").fetchall()
+    ],
+}
+_NOUNS = {
+    Kind.PIPE: "pipe",
+    Kind.SOCKET: "socket",
+    Kind.TERMINAL: "terminal",
+    Kind.DEVICE: "device",
+    Kind.EPOLL: "epoll set",
+    Kind.EVENT: "eventfd",
+    Kind.TIMER: "timerfd",
+    Kind.SIGNALS: "signalfd",
+    Kind.WATCHES: "inotify watch",
+}
+
+
+def class_of(item: Any) -> Class | None:
+    return next((known for known in _CLASSES if is_a(item, known.module, known.name)), None)
+
+
+def has_descriptor(item: Any) -> bool:
+    return type(item) in _FILES or any(is_a(item, *names) for names in _WITH_DESCRIPTORS)
+
+
+def number_of(item: Any) -> int:
+    while type(item) in _FILES[1:]:
+        item = item.buffer if type(item) is io.TextIOWrapper else item.raw
+    if is_a(item, "socket", "SocketIO"):
+        item = item._sock
+    return item.fileno() if has_descriptor(item) else -1
+
+
+def way_to_paths(item: Any) -> Paths | None:
+    """Anything else that can be closed, and has a file's path for an attribute, is taken to have it open."""
+    if ask := next((ask for names, ask in _WITH_PATHS.items() if is_a(item, *names)), None):
+        return ask
+    can_be_closed = any("close" in vars(kind) for kind in type(item).__mro__)
+    return (lambda item: attributes_of(item).values()) if can_be_closed else None
+
+
+def process_of(item: Any) -> int | None:
+    if is_a(item, "multiprocessing.managers", "BaseManager"):
+        item = item._process
+    is_process = is_a(item, "subprocess", "Popen") or is_a(item, "multiprocessing.process", "BaseProcess")
+    return item.pid if is_process else None
+
+
+def has_data(item: Any) -> bool:
+    is_buffer = type(item) is memoryview or is_a(item, "mmap", "mmap") or is_a(item, "ctypes", "Array")
+    return is_buffer or is_a(item, "numpy", "ndarray") or is_a(item, "torch", "Tensor") or _is_ctypes_value(item)
+
+
+def _is_ctypes_value(item: Any) -> bool:
+    return is_a(item, "ctypes", "_SimpleCData") or is_a(item, "ctypes", "Structure")
+
+
+def shared_data(item: Any, maps: procfs.Maps) -> str:
+    with contextlib.suppress(Exception):
+        if (mapping := maps.at(_address_of_data(item))) and mapping.permissions[1::2] == "ws":
+            is_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/shm/")
+            return ("mapped file {}" if is_file else "shared memory {}") + _CHANGES_STAY
+    return ""
+
+
+def _address_of_data(item: Any) -> int:
+    if is_a(item, "numpy", "ndarray"):
+        return item.__array_interface__["data"][0]
+    if is_a(item, "torch", "Tensor"):
+        return item.data_ptr() if item.device.type == "cpu" else 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(item))
+
+
+def held_lock(lock: Any) -> str:
+    if lock.acquire(blocking=False):
+        lock.release()
+        return ""
+    return "lock {} (it is held, perhaps by a lost thread)"
+
+
+def descriptor(entry: Descriptor, is_named_by_path: bool = False) -> str:
+    subject = "it" if is_named_by_path else entry.short_path
+    if entry.refusal:
+        return f"writing to file {{}} ({subject} {entry.refusal}; close it and open it again)"
+    if entry.lost_lock:
+        return f"the lock on file {{}} ({subject} could not be locked again)"
+    if entry.is_file:
+        return f"file {{}} ({subject} could not be opened again)"
+    return _NOUNS[entry.kind] + " {}"
