@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import signal
@@ -21,8 +22,26 @@ FILE_CLOCK_LAG = 0.01  # files are stamped by a clock that ticks at least a hund
 _POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
 _ALL_SIGNALS = b"\xff" * 128
-_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250, "riscv64": 131}
-_GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100, "ppc64le": 299, "riscv64": 100}
+# Calls that glibc does not wrap, or not in every version. Code that only runs on x86-64 has its own numbers.
+_GENERIC_CALLS = {"clone": 220, "get_robust_list": 100, "getdents64": 61, "tgkill": 131}
+_CALLS = {
+    "x86_64": {"clone": 56, "get_robust_list": 274, "getdents64": 217, "tgkill": 234},
+    "ppc64le": {"clone": 120, "get_robust_list": 299, "getdents64": 202, "tgkill": 250},
+    "aarch64": _GENERIC_CALLS,
+    "riscv64": _GENERIC_CALLS,
+}
+_MACHINE = os.uname().machine
+_libc_with_errno = ctypes.PyDLL(None, use_errno=True)
+
+
+def system_call(name: str, *arguments: int) -> int:
+    """It keeps the GIL, and raises OSError if it fails or if its number on this machine is not known."""
+    if not IS_LINUX or _MACHINE not in _CALLS:
+        raise OSError(errno.ENOSYS, f"{name} is not known on {sys.platform} for {_MACHINE}")
+    result: int = _libc_with_errno.syscall(*map(ctypes.c_long, (_CALLS[_MACHINE][name], *arguments)))
+    if result == -1:
+        raise OSError(number := ctypes.get_errno(), f"{name}: {os.strerror(number)}")
+    return result
 
 
 def _prctl(option: int, value: int) -> None:
@@ -45,15 +64,15 @@ def allow_tracing_by(pid: int) -> None:
 
 
 def signal_thread(pid: int, thread_id: int, signum: int) -> None:
-    if number := _TGKILL.get(os.uname().machine):
-        libc.syscall(*map(ctypes.c_long, (number, pid, thread_id, signum)))
+    with contextlib.suppress(OSError):  # it has ended
+        system_call("tgkill", pid, thread_id, signum)
 
 
 def robust_list_of(thread_id: int) -> int:
     """Where any process's thread lists its robust mutexes, which glibc does inside its descriptor. Zero if unknown."""
     head, size = ctypes.c_ulong(), ctypes.c_ulong()
-    if number := _GET_ROBUST_LIST.get(os.uname().machine):
-        libc.syscall(ctypes.c_long(number), ctypes.c_long(thread_id), ctypes.byref(head), ctypes.byref(size))
+    with contextlib.suppress(OSError):
+        system_call("get_robust_list", thread_id, ctypes.addressof(head), ctypes.addressof(size))
     return head.value
 
 

@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from safe_torch.base.linux import libc_holding_gil as libc
+from safe_torch.base.linux import system_call
 
 POLL, YIELD, NANOSLEEP, RECEIVE, FUTEX, RESTART, CLOCK_NANOSLEEP = 7, 24, 35, 45, 202, 219, 230
 EPOLL_WAITS = (232, 281)
@@ -24,7 +25,7 @@ _WAITS = {
 _WAIT_FOR_ALL, _ABSOLUTE = 0x100, 1
 _FUTEX_WAIT, _FUTEX_WAIT_UNTIL, _FUTEX_PRIVATE, _FUTEX_REALTIME = 0, 9, 128, 256
 _ONE_THREADS_SCHEDULER_CLOCK = 6
-_GETDENTS, _LENGTH_AT, _NAME_AT, _LISTING_BYTES = 217, 16, 19, 4096
+_LENGTH_AT, _NAME_AT, _LISTING_BYTES = 16, 19, 4096
 _listing = ctypes.create_string_buffer(_LISTING_BYTES)
 _text = ctypes.create_string_buffer(256)
 
@@ -91,12 +92,14 @@ def other_threads() -> set[int]:
     descriptor, found = libc.open(b"/proc/self/task", os.O_RDONLY | os.O_CLOEXEC), set()
     if descriptor < 0:
         raise OSError("the threads could not be listed")
-    while (size := libc.syscall(ctypes.c_long(_GETDENTS), ctypes.c_long(descriptor), _listing, _LISTING_BYTES)) > 0:
-        entries, start = ctypes.string_at(_listing, size), 0
-        while start < size:
-            found.add(entries[start + _NAME_AT : entries.index(0, start + _NAME_AT)])
-            start += entries[start + _LENGTH_AT]
-    libc.close(descriptor)
+    try:
+        while size := system_call("getdents64", descriptor, ctypes.addressof(_listing), _LISTING_BYTES):
+            entries, start = ctypes.string_at(_listing, size), 0
+            while start < size:
+                found.add(entries[start + _NAME_AT : entries.index(0, start + _NAME_AT)])
+                start += entries[start + _LENGTH_AT]
+    finally:
+        libc.close(descriptor)
     return {int(name) for name in found - {b".", b".."}} - {os.getpid()}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import struct
 import sys
@@ -52,6 +53,7 @@ class Gil(NamedTuple):
         ctypes.c_uint64.from_address(self.address + _SWITCHES_AT).value += 1
 
 
+@functools.cache
 def locate() -> Gil | None:
     """Offsets differ between builds, so both are searched for by their known contents. The GIL's struct opens with
     the switch interval, its last holder and whether it is locked."""

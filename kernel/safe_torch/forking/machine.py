@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 
 from safe_torch.base import procfs
-from safe_torch.base.linux import address_of
+from safe_torch.base.linux import address_of, robust_list_of
 from safe_torch.base.linux import libc_holding_gil as libc
 from safe_torch.forking import stubs
 
@@ -21,7 +21,7 @@ from safe_torch.forking import stubs
 PAUSE_SIGNAL = 33
 
 _SIGACTION, _CLONE, _PRCTL, _ARCH_PRCTL, _FUTEX = 13, 56, 157, 158, 202
-_SET_TID_ADDRESS, _SET_ROBUST_LIST, _GET_ROBUST_LIST, _QUEUE_SIGNAL = 218, 273, 274, 297
+_SET_TID_ADDRESS, _SET_ROBUST_LIST, _QUEUE_SIGNAL = 218, 273, 297
 _GET_TID_ADDRESS, _SHADOW_STACK_STATUS = 40, 0x5005
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129
 _HANDLER_FLAGS = 0x4 | 0x04000000 | 0x08000000 | 0x10000000  # SA_ SIGINFO, RESTORER, ONSTACK, RESTART
@@ -67,7 +67,7 @@ class Machine:
         """Each offset is found in the main thread's descriptor, by what the system says of that thread."""
         rest = ctypes.string_at(self._main + _DESCRIPTOR_HEADER, _DESCRIPTOR_BYTES - _DESCRIPTOR_HEADER)
         self._id_at = _DESCRIPTOR_HEADER + rest.find(struct.pack("i", os.getpid()))
-        self._robust_list_at = self._robust_list_of(0) - self._main
+        self._robust_list_at = robust_list_of(0) - self._main
         cleared = _word_from(lambda out: call(_PRCTL, _GET_TID_ADDRESS, out))
         if not cleared and _glibc_version() < (2, 43):  # later ones have another word for pthread_join to wait on
             cleared = self._main + self._id_at
@@ -121,7 +121,7 @@ class Machine:
 
     def is_glibcs(self, thread_id: int, descriptor: int) -> bool:
         """A thread made by a bare clone() has no descriptor of its own."""
-        return self._robust_list_of(thread_id) == descriptor + self._robust_list_at
+        return robust_list_of(thread_id) == descriptor + self._robust_list_at
 
     def fork(self) -> int:
         """As a child of our own parent, and with nobody's fork handlers. Zero in the new process."""
@@ -148,10 +148,6 @@ class Machine:
     def mark_as_ended(self, descriptor: int) -> None:
         """As the system does when a thread exits, so that pthread_join returns."""
         ctypes.c_int.from_address(descriptor + self._cleared_at).value = 0
-
-    def _robust_list_of(self, thread_id: int) -> int:
-        length = ctypes.c_long()
-        return _word_from(lambda out: call(_GET_ROBUST_LIST, thread_id, out, ctypes.addressof(length)))
 
 
 def _word_from(fill: Callable[[int], object]) -> int:

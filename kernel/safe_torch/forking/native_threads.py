@@ -4,13 +4,12 @@ import contextlib
 import ctypes
 import functools
 import os
-import platform
 import re
 import struct
 import threading
 from collections.abc import Set
 
-from safe_torch.base.linux import address_of, libc
+from safe_torch.base.linux import address_of, libc, robust_list_of
 
 # After a plain fork, each restarts its threads by itself after a fork or is reset by a fixup.
 _SURVIVORS = re.compile(r"lib(gomp|omp|iomp5)[-.]|openblas|^workqueue\.|^jemalloc_bg_thd$")
@@ -18,7 +17,6 @@ _SURVIVORS = re.compile(r"lib(gomp|omp|iomp5)[-.]|openblas|^workqueue\.|^jemallo
 _SURVIVORS_UNLESS_CPP_THREAD = re.compile(r"libtorch_cpu\.")
 # Arrow's pools have one too. The threads of the cloud clients that it bundles, which are plain C's, have none.
 _SURVIVORS_IF_CPP_THREAD = re.compile(r"libarrow\.")
-_GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}
 _DESCRIPTOR_BYTES = 1536
 
 
@@ -71,13 +69,9 @@ def _start_routine_offset() -> int:
 
 def _descriptor_of(thread_id: int) -> int:
     """glibc registers an address inside each thread's descriptor with the system, as its robust list."""
-    head, length = ctypes.c_void_p(), ctypes.c_size_t()
-    number = _GET_ROBUST_LIST.get(platform.machine(), -1)
-    if libc.syscall(ctypes.c_long(number), ctypes.c_long(thread_id), ctypes.byref(head), ctypes.byref(length)):
-        raise OSError(ctypes.get_errno(), "get_robust_list")
-    if not head.value:
-        raise ValueError("the thread has not started yet")
-    return head.value
+    if not (head := robust_list_of(thread_id)):
+        raise ValueError("the thread has ended, or has not started yet")
+    return head
 
 
 def _words_at(address: int, size: int) -> tuple[int, ...]:

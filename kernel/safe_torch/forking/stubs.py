@@ -22,7 +22,7 @@ class Request(ctypes.Structure):
     _fields_ = (
         ("gate", ctypes.c_int32),  # 1 while the thread is to wait
         ("state", ctypes.c_int32),
-        ("patience", ctypes.c_int64),  # in ticks
+        ("timeout", ctypes.c_int64),  # in ticks
         ("program_counter", ctypes.c_int64),  # of the system call that it was seen in
         ("stack_pointer", ctypes.c_int64),
         ("again", ctypes.c_int64),  # the number with which to make that call again

@@ -6,7 +6,7 @@
         # A Request, in stubs.py.
         .set GATE, 0
         .set STATE, 4
-        .set PATIENCE, 8
+        .set TIMEOUT, 8
         .set PROGRAM_COUNTER, 16
         .set STACK_POINTER, 24
         .set AGAIN, 32
@@ -28,7 +28,7 @@ glibcs_handler:
         .quad 0
 
         .org 16
-# The signal handler. It waits until its request's gate opens, or until its patience runs out.
+# The signal handler. It waits until its request's gate opens, or until its timeout runs out.
 pause:
         endbr64
         cmp dword ptr [rsi + 8], -77            # si_code: any other signal is glibc's own
@@ -70,13 +70,13 @@ pause:
         syscall
         cmp dword ptr [rbx + GATE], 0
         je 4f
-        lock dec qword ptr [rbx + PATIENCE]
+        lock dec qword ptr [rbx + TIMEOUT]
         jg 3b
-        # Say "leaving" before the last look at the patience, so that whoever raises that and then reads "paused"
+        # Say "leaving" before the last look at the timeout, so that whoever raises that and then reads "paused"
         # may edit the frame.
         mov eax, 3
         xchg [rbx + STATE], eax
-        cmp qword ptr [rbx + PATIENCE], 0
+        cmp qword ptr [rbx + TIMEOUT], 0
         jle 4f
         mov dword ptr [rbx + STATE], 1
         jmp 3b
