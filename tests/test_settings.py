@@ -36,3 +36,28 @@ def test_the_command_line_beats_files_and_a_broken_file_costs_only_itself(config
 def test_every_setting_is_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs/settings.md").read_text()
     assert [name for name in SafeTorch.class_trait_names(config=True) if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("section", ["Safetorch", "safe_torch", "SafeTorchKernel", "SaveTorch", "SafeTroch"])
+def test_a_near_miss_of_the_section_is_named(config, section):
+    (config / "jupyter_config.py").write_text(f"c.{section}.stall_seconds = 1\nc.ServerApp.port = 1")
+    settings, problems = load_settings([f"--{section}.max_reports=3", "--Session.key=x"])
+    assert [section in problem for problem in problems] == [True, True] and not settings.chosen
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", ['{"SafeTorch": {"stall_seconds": 7}}', '{"SafeTorch.stall_seconds": 7}\r\n'])
+def test_json_is_read_as_editors_save_it(config, encoding, text):
+    (config / "safe_torch_config.json").write_text(text, encoding=encoding)
+    settings, problems = load_settings([])
+    assert (settings.stall_seconds, problems) == (7, [])
+
+
+def test_a_setting_outside_the_section_is_named(config):
+    (config / "safe_torch_config.json").write_text('{"stall_seconds": 7}')
+    assert "stall_seconds" in load_settings([])[1][0]
+
+
+def test_it_is_known_what_the_user_chose():
+    settings, _ = load_settings(["--SafeTorch.checkpoint_seconds=60", "--SafeTorch.stall_seconds=soon"])
+    assert (settings.chosen, settings.undo_memory) == ({"checkpoint_seconds"}, 512 << 20)

@@ -1,6 +1,7 @@
 """The `SafeTorch` settings. A bad one never stops the kernel: it is named, and its default is used."""
 
 import difflib
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from typing import Any
 from jupyter_core.paths import jupyter_config_path, jupyter_data_dir
 from traitlets import Bool, Float, Integer, TraitError, TraitType, Unicode, default
 from traitlets.config import Configurable
-from traitlets.config.loader import JSONFileConfigLoader, PyFileConfigLoader
+from traitlets.config.loader import PyFileConfigLoader
 
-_PREFIX = "--SafeTorch."
+_SECTION = "SafeTorch"
 _CONFIG_FILES = ("jupyter_config", "safe_torch_config")
 
 
@@ -43,6 +44,10 @@ class SafeTorch(Configurable):
         config=True
     )
     memory_limit = Size(0, help="Stop a cell before the kernel uses more. 0 leaves it to the cgroup.").tag(config=True)
+    undo_memory = Size("512M", help="Memory for the older snapshots that undo needs. 0 turns undo off.").tag(
+        config=True
+    )
+    autosave_seconds = Seconds(0, help="Save the variables after this long idle. 0 is never.").tag(config=True)
     gpu_copy_limit = Size("4G", help="Host memory for copies of GPU tensors. 0 turns them off.").tag(config=True)
     gpu_copy_seconds = Seconds(2, help="Time to spend copying GPU tensors after a cell.").tag(config=True)
     unwind_seconds = Seconds(8, help="Time allowed for reading native stacks.").tag(config=True)
@@ -53,6 +58,8 @@ class SafeTorch(Configurable):
     proc_self = Unicode("/proc/self", help="Where `cgroup` and `mountinfo` are read, to find the limit.").tag(
         config=True
     )
+
+    chosen: frozenset[str] = frozenset()  # the names of those that the user set, even if to the default
 
     @default("report_dir")
     def _default_report_dir(self) -> str:
@@ -71,7 +78,11 @@ def load_settings(arguments: Sequence[str]) -> tuple[SafeTorch, list[str]]:
     """The settings from Jupyter's config folders and the command line, and a sentence for each bad one."""
     settings, problems = SafeTorch(), list[str]()
     traits = settings.traits(config=True)
-    for origin, name, value in (*_from_files(problems), *_from_command_line(arguments)):
+    for origin, section, name, value in (*_from_files(problems), *_from_command_line(arguments)):
+        if section != _SECTION:
+            if _resembles_ours(section):
+                problems.append(f"{section}.{name} ({origin}) is ignored. Did you mean {_SECTION}.{name}?")
+            continue
         if name not in traits:
             guess = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, traits, 1))
             problems.append(f"SafeTorch.{name} ({origin}) is not a setting.{guess}")
@@ -79,6 +90,7 @@ def load_settings(arguments: Sequence[str]) -> tuple[SafeTorch, list[str]]:
         try:
             is_text = isinstance(value, str) and not isinstance(traits[name], Size)
             setattr(settings, name, traits[name].from_string(value) if is_text else value)
+            settings.chosen |= {name}
         except (TraitError, ValueError) as error:
             reason = str(error).rstrip(".")
             problems.append(f"SafeTorch.{name}={value!r} ({origin}): {reason}. Using {getattr(settings, name)}.")
@@ -86,21 +98,36 @@ def load_settings(arguments: Sequence[str]) -> tuple[SafeTorch, list[str]]:
     return settings, problems
 
 
-def _from_files(problems: list[str]) -> Iterator[tuple[str, str, Any]]:
+def _resembles_ours(section: str) -> bool:
+    letters = re.sub(r"[\W_]", "", section).lower()
+    return letters.startswith("safetorch") or bool(difflib.get_close_matches(letters, ["safetorch"], cutoff=0.8))
+
+
+def _from_files(problems: list[str]) -> Iterator[tuple[str, str, str, Any]]:
     for folder in reversed(jupyter_config_path()):
-        for stem in _CONFIG_FILES:
-            for suffix, loader in ((".py", PyFileConfigLoader), (".json", JSONFileConfigLoader)):
-                path = Path(folder, stem + suffix)
-                try:
-                    section = dict(loader(path.name, folder).load_config().SafeTorch) if path.is_file() else {}
-                except Exception as error:
-                    problems.append(f"{path} was skipped: {type(error).__name__}: {error}")
-                    continue
-                yield from ((str(path), name, value) for name, value in section.items())
+        for path in (Path(folder, stem + suffix) for stem in _CONFIG_FILES for suffix in (".py", ".json")):
+            try:
+                sections = _read(path) if path.is_file() else {}
+            except Exception as error:  # a config file is the user's code, and may raise anything
+                problems.append(f"{path} was skipped: {type(error).__name__}: {error}")
+                continue
+            for key, content in sections.items():
+                section, _, name = key.partition(".")
+                if isinstance(content, dict):
+                    yield from ((str(path), key, name, value) for name, value in content.items())
+                elif name:  # as on the command line
+                    yield str(path), section, name, content
+                elif _resembles_ours(key) or key in SafeTorch.class_trait_names(config=True):
+                    problems.append(f"{key} ({path}) is ignored. A setting's full name is {_SECTION}.NAME.")
 
 
-def _from_command_line(arguments: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+def _read(path: Path) -> dict[str, Any]:
+    if path.suffix == ".json":
+        return dict(json.loads(path.read_bytes()))  # from bytes, it allows for a byte-order mark
+    return dict(PyFileConfigLoader(path.name, str(path.parent)).load_config())
+
+
+def _from_command_line(arguments: Sequence[str]) -> Iterator[tuple[str, str, str, str]]:
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-        if argument.startswith(_PREFIX):
-            name, equals, value = argument.removeprefix(_PREFIX).partition("=")
-            yield "command line", name, value if equals or following.startswith("--") else following
+        if match := re.fullmatch(r"--([\w-]+)\.([^=]*)(=(.*))?", argument, re.DOTALL):
+            yield "command line", match[1], match[2], match[4] or "" if match[3] or following[:2] == "--" else following
