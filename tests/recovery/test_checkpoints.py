@@ -158,9 +158,9 @@ def test_a_healthy_cell_notices_nothing_and_leaves_nothing(nb):
 
 
 def test_stop_and_alarms_that_fall_in_a_checkpoint_are_not_lost(nb):
-    nb.ok("import signal; from safe_torch.worker.snapshot import mends; keep = mends.descriptors_to_keep")
+    nb.ok("import signal; from safe_torch.worker import fixups; keep = fixups.descriptors_to_keep")
     during = (
-        "mends.descriptors_to_keep = lambda: (setattr(mends, 'descriptors_to_keep', keep), "
+        "fixups.descriptors_to_keep = lambda: (setattr(fixups, 'descriptors_to_keep', keep), "
         "os.kill(os.getpid(), {}), keep())[2]"
     )
     assert nb.run(during.format("signal.SIGINT") + "\nsafe_torch.checkpoint(); first = 1").ename == "KeyboardInterrupt"

@@ -17,7 +17,7 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import safe_torch
-from safe_torch.protocol.checkpoints import InsideCell, Moment, SeekCheckpoint
+from safe_torch.protocol.checkpoints import InsideCell, Moment, Progress, SeekCheckpoint
 from safe_torch.worker.checkpoint import moments, running_cell
 from safe_torch.worker.checkpoint.leaving import Departure
 from safe_torch.worker.checkpoint.loops import loops_of
@@ -43,7 +43,13 @@ class Checkpoints:
         self._watched_since = self._last_taken = 0.0
         self.departure: Departure | None = None
         self.after_leaving: Callable[[], object] | None = None  # what a copy does in place of becoming the kernel
+        self.rescued_frames: list[FrameType] = []  # of the latest rescue, innermost first
+        self.leaving_notes: list[str] = []  # what the latest rescue left open or set back
         safe_torch._take_checkpoint = self._on_request
+
+    def progress(self) -> Progress:
+        """Only in a snapshot."""
+        return Progress()
 
     @property
     def is_in_cell(self) -> bool:
@@ -73,7 +79,7 @@ class Checkpoints:
             if self._is_due:
                 self._rest()
 
-    def before_statement(self) -> None:
+    def before_statement(self, place: tuple[str, int] | None = None) -> None:
         if self._cell is None or threading.current_thread() is not threading.main_thread():
             return
         self._reach, self._was_anywhere = 0, False
