@@ -5,6 +5,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 import signal
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _CLOSE_ON_EXEC = 1
+_RLIMIT_LOCKS, _MARK = 10, 1 << 30
 FILE_CLOCK_LAG = 0.01  # files are stamped by a clock that ticks at least a hundred times a second
 _POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
@@ -61,6 +63,20 @@ def adopt_orphans() -> None:
 def allow_tracing_by(pid: int) -> None:
     """Under Yama, let that process and its descendants read this one."""
     _prctl(_PR_SET_PTRACER, pid)
+
+
+def mark_as_watched() -> None:
+    """Our parent examines our failures, so nobody else need. The mark is a limit that Linux has long ceased to
+    enforce, set to our own id: anyone can read it, and it does not hold for the children that inherit it."""
+    if IS_LINUX:
+        with contextlib.suppress(OSError, ValueError):  # its hard limit is low: failures are then reported twice
+            resource.setrlimit(_RLIMIT_LOCKS, (_MARK + os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def is_watched_by_parent(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return IS_LINUX and resource.prlimit(pid, _RLIMIT_LOCKS)[0] == _MARK + pid
+    return False
 
 
 def signal_thread(pid: int, thread_id: int, signum: int) -> None:
