@@ -6,6 +6,7 @@ Every repetition that a search could restart inside is bounded, since the text i
 
 import dataclasses
 import functools
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -123,6 +124,11 @@ def mask_fields(record: _T) -> _T:
     """A copy of a dataclass, such as an `Incident`, with all its text masked at any depth."""
     masked: _T = _Masker().field("", record)
     return masked
+
+
+class MaskingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return mask(super().format(record))
 
 
 class _Masker:

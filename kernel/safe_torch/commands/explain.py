@@ -15,12 +15,14 @@ import webencodings
 
 from safe_torch.base import frames
 from safe_torch.base.incident import Incident
+from safe_torch.base.secrets import mask_fields
 from safe_torch.base.words import plain, size_in_words
 from safe_torch.diagnosis import diagnose, diagnose_again
 from safe_torch.evidence.logs import macos, read_log
 from safe_torch.report import explanation, json_format
 
 SIZE_LIMIT = 256 * 2**20
+JSON_SIZE_LIMIT = 32 * 2**20  # a document is parsed whole, which takes ten times its size
 FOUND, NOTHING_FOUND, UNREADABLE = 0, 1, 2
 _PIECE = 2**20
 _REPORT = re.compile(rf'"format"\s{{0,9}}:\s{{0,9}}"{json_format.FORMAT}"')
@@ -49,10 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with _opened(arguments.file) as file:
             text, _ = webencodings.iter_decode(_pieces(file), "utf-8")
-            incidents = explain(text)
-    except (OSError, NotALog, json_format.UnreadableReport) as error:
+            incidents = mask_fields(explain(text))
+    except (OSError, MemoryError, NotALog, json_format.UnreadableReport) as error:
         name = "standard input" if arguments.file == "-" else arguments.file
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        reason = "there is not enough memory" if isinstance(error, MemoryError) else reason
         print(plain(f"safe-torch explain: cannot read {name}: {reason}"), file=sys.stderr)
         return UNREADABLE
     if arguments.json:
@@ -68,12 +71,13 @@ def explain(pieces: Iterable[str]) -> list[Incident]:
     first = next(pieces, "")
     text: Iterable[str] = itertools.chain([first], pieces)
     if first.lstrip().startswith("{") and _REPORT.search(first):
-        report = json_format.from_json("".join(text))
+        report = json_format.from_json(_whole(text))
         report.findings = diagnose_again(report)
         return [report]
     if _MACOS_REPORT.match(first):
+        document = _whole(text)
         try:
-            text = macos.as_text("".join(text))
+            text = macos.as_text(document)
         except ValueError as error:
             raise NotALog(f"it is a damaged macOS crash report: {error}") from None
     told: list[Incident] = []
@@ -89,6 +93,15 @@ def explain(pieces: Iterable[str]) -> list[Incident]:
         elif incident.stack and not told[retold].stack:
             told[retold] = incident
     return told
+
+
+def _whole(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (size := size + len(piece)) > JSON_SIZE_LIMIT:
+            raise NotALog(f"it is a JSON report, and larger than their limit of {size_in_words(JSON_SIZE_LIMIT)}")
+    return "".join(kept)
 
 
 def _is_same_failure(one: Incident, other: Incident) -> bool:

@@ -4,6 +4,7 @@ import html
 import re
 
 from safe_torch.base.incident import Frame, Incident, Thread
+from safe_torch.base.secrets import mask_fields
 from safe_torch.base.words import plain, whole_words
 from safe_torch.report import parts, text
 
@@ -68,6 +69,7 @@ def as_html(incident: Incident, saved: str) -> str:
 
 def as_markdown(incident: Incident, home: str) -> str:
     """A bug report to paste into a tracker."""
+    incident = mask_fields(incident)  # it may have been saved before a secret in it was known
     summary = [plain(line) for line in text.render(incident)]
     stacks = [(parts.thread_title(thread), _stack(thread, False)) for thread in incident.threads if thread.culprit]
     title = f"{parts.ERROR_NAMES[incident.kind]}: {parts.headline(incident)}"

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from safe_torch.base.incident import Incident
+from safe_torch.base.secrets import mask_fields
 from safe_torch.report.json_format import from_json, to_json
 
 _PATTERN = "report-????????T??????.??????Z-*.json"
@@ -26,7 +27,7 @@ class ReportStore:
         path = self._folder / f"report-{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%S.%f}Z-{os.getpid()}.json"
         with tempfile.NamedTemporaryFile("w", dir=self._folder, prefix=".partial-", delete=False) as file:  # mode 0600
             try:
-                file.write(to_json(incident))
+                file.write(to_json(mask_fields(incident)))
                 file.flush()
                 os.replace(file.name, path)
             except OSError:

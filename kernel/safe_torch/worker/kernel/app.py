@@ -67,6 +67,15 @@ class WorkerApp(IPKernelApp):
         with _replaced(sys, __stdout__=self.terminal, __stderr__=self.terminal):
             super().init_io()
 
+    def init_extensions(self) -> None:
+        if not self.order.awaits_move:
+            super().init_extensions()
+
+    def init_code(self) -> None:
+        """Start-up files and lines have run once. What they made arrives with the move."""
+        if not self.order.awaits_move:
+            super().init_code()
+
     def patch_io(self) -> None:
         """faulthandler needs no patch: our streams have real descriptors."""
 
