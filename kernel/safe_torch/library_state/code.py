@@ -1,15 +1,15 @@
 """The code that a module defines."""
 
-import functools
 import sys
 import types
 from collections.abc import Iterator
 
+from safe_torch.library_state.caches import for_this_move
 from safe_torch.library_state.shapes import class_attributes
 from safe_torch.variables.origins import globals_of, module_of
 
 
-@functools.cache
+@for_this_move
 def code_in(module: str) -> list[types.CodeType]:
     scope = globals_of(sys.modules.get(module))
     own_classes = [item for item in scope.values() if issubclass(type(item), type) and module_of(item) == module]

@@ -3,12 +3,11 @@
 A label holds what cannot be changed in place: an object's type, a function's name, all of a native value.
 """
 
-import bisect
 import contextlib
 import enum
-import functools
 import io
 import itertools
+import os
 import re
 import sys
 import threading
@@ -17,6 +16,9 @@ import zlib
 from collections.abc import Hashable
 from typing import Any
 
+from safe_torch.base.objects import is_a
+from safe_torch.base.procfs import Maps
+from safe_torch.library_state.caches import for_this_move
 from safe_torch.library_state.shapes import (
     Form,
     ancestors,
@@ -27,7 +29,7 @@ from safe_torch.library_state.shapes import (
     name_of,
     shape_of,
 )
-from safe_torch.variables.memory import is_a, memory_of, plain_array
+from safe_torch.variables.memory import memory_of, plain_array
 from safe_torch.variables.origins import globals_of
 from safe_torch.variables.reachable import storage_of
 
@@ -70,13 +72,12 @@ def token_of(atom: Any) -> Hashable:
 
 def is_address(number: int) -> bool:
     """A pointer or an `id`, which means nothing to another process."""
-    return number >= _LOWEST_ADDRESS and bisect.bisect_right(_mapped_bounds(), number) % 2 == 1
+    return number >= _LOWEST_ADDRESS and _maps().at(number) is not None
 
 
-@functools.cache
-def _mapped_bounds() -> list[int]:
-    with open("/proc/self/maps", "rb") as maps:
-        return [int(bound, 16) for line in maps for bound in line.partition(b" ")[0].split(b"-")]
+@for_this_move
+def _maps() -> Maps:
+    return Maps.of(os.getpid())
 
 
 def label_of(value: Any) -> Hashable:

@@ -4,12 +4,12 @@ Moving such state would do harm, and naming it would bury what matters. Only pat
 are looked for. The list makes a move quieter and quicker; nothing depends on it for state to be found.
 """
 
-import functools
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from safe_torch.library_state.caches import for_this_move
 from safe_torch.variables.origins import globals_of, is_installed
 
 _STANDARD = r"""
@@ -30,7 +30,7 @@ _MACHINERY = re.compile(rf"({_STANDARD}|{_PLUMBING}|{_COMPILERS_AND_DEVICES})(\.
 _SETTINGS_AMONG_THEM = re.compile(r".*\._?config|traitlets\.config\.loader")
 
 
-@functools.cache
+@for_this_move
 def is_machinery(module: str) -> bool:
     is_listed = _MACHINERY.fullmatch(module) and not _SETTINGS_AMONG_THEM.fullmatch(module)
     return bool(is_listed) and module != "__main__" and is_installed(module)

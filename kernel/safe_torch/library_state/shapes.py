@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from safe_torch.library_state.caches import table_for_this_move
 from safe_torch.library_state.machinery import is_machinery
 from safe_torch.variables.origins import is_the_kernels, library_of, module_of
 
@@ -90,7 +91,7 @@ class Shape:
     wrapped: Callable[[Any], tuple[Any, ...]] | None
 
 
-_shapes: dict[int, tuple[Shape, type]] = {}
+_shapes: dict[int, tuple[Shape, type]] = table_for_this_move()
 
 
 def shape_of(kind: type) -> Shape:

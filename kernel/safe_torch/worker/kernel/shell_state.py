@@ -1,6 +1,7 @@
 """What a notebook changes in IPython itself, described so that a move takes it along."""
 
 import functools
+import re
 from typing import Any
 
 from safe_torch.base.words import listed
@@ -12,10 +13,11 @@ from safe_torch.worker.kernel.internals import is_kernel_task
 from safe_torch.worker.kernel.origins import Origins
 
 _EXCEPTION_HOOKS = ("CustomTB", "showtraceback", "showsyntaxerror", "_showtraceback")
+_IPYTHONS_NAMES = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|_exit_code|In|Out|exit|get_ipython|open|quit")
 _SIMPLE = (bool, int, float, str, type(None))
 
 
-def host_for(shell: Any, origins: Origins) -> Host:
+def host_for(shell: Any, origins: Origins, timers: Any = None) -> Host:
     def setting(name: str, read: Any, write: Any, when: When = When.BEFORE_VARIABLES) -> Setting:
         return Setting(name, "IPython", lambda _: read(shell), lambda _, value: write(shell, value), when)
 
@@ -26,6 +28,12 @@ def host_for(shell: Any, origins: Origins) -> Host:
         setting("IPython's handling of exceptions", _overrides, _set_overrides, When.AFTER_VARIABLES),
     )
     return Host(shell.user_ns, settings, functools.partial(_registries, shell), origins.first_import, origins.pid)
+
+
+def start_up_variables(shell: Any) -> list[str]:
+    """What start-up files and extensions defined. IPython hides it, and the new process does not run them."""
+    hidden = (name for name, value in shell.user_ns_hidden.items() if shell.user_ns.get(name, shell) is value)
+    return [name for name in hidden if type(name) is str and not _IPYTHONS_NAMES.fullmatch(name)]
 
 
 def _registries(shell: Any) -> dict[str, Any]:
