@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import os
 import subprocess
@@ -165,3 +166,70 @@ def test_samples_spliced_together_never_end_in_a_traceback(parts):
     failures = explain.explain(["".join(parts)])
     assert all(failure.findings for failure in failures)
     assert all(line.isprintable() for line in render(failures).splitlines())
+
+
+def findings(run, log):
+    (failure,) = json.loads(run(log, as_json=True)[1])["failures"]
+    return failure["findings"]
+
+
+TABLE = "".join(f"{name} support: yes\n" for name in map("".join, itertools.product("ABCDEFGH", repeat=2)))
+STATEMENT = "The plug-in that was loaded for this run does not match\nthe version of its host, so it will be refused.\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "quotation"),
+    [
+        (
+            f"starting\n{STATEMENT}Build settings\n--------\n{TABLE}Goodbye\nAborted (core dumped)\n",
+            "match the version",
+        ),
+        (f"{STATEMENT}Segmentation fault (core dumped)\n", "plug-in that was loaded"),
+        ("arena: Unsupported CPU\nmemory allocation of 16 bytes failed\nAborted\n", "Unsupported CPU"),
+    ],
+)
+def test_a_trouble_that_is_stated_before_the_death_leads(run, log, quotation):
+    first = findings(run, log)[0]
+    assert first["rule"] == "own-words" and quotation in first["cause"]
+
+
+def test_a_statement_that_the_program_outlived_is_not_quoted(run):
+    progress = "".join(f"step {step}: loss 0.{step}\n" for step in range(40))
+    assert [each["rule"] for each in findings(run, f"{STATEMENT}{progress}Aborted (core dumped)\n")] == ["unknown"]
+
+
+@pytest.mark.parametrize(
+    ("size", "rule", "certainty"),
+    [
+        (24, "small-allocation", "possible"),
+        (2**36, "failed-allocation", "likely"),
+        (2**63, "failed-allocation", "certain"),
+    ],
+)
+def test_only_its_size_can_prove_why_an_allocation_failed(run, size, rule, certainty):
+    first = findings(run, f"memory allocation of {size} bytes failed\nAborted\n")[0]
+    assert (first["rule"], first["certainty"]) == (rule, certainty)
+
+
+@pytest.mark.parametrize(
+    ("typed", "is_blamed"),
+    [
+        ("$ python -c 'import os, grid; import mesh; print(mesh.name)'", True),
+        (">>> import grid\n>>> grid.load()\n>>> from mesh.io import read", True),
+        ("In [1]: import grid, mesh\nIn [2]: mesh.run(1)", False),
+    ],
+)
+def test_an_import_is_suspected_only_if_it_was_typed_last(run, typed, is_blamed):
+    causes = [each["cause"] for each in findings(run, f"{typed}\npure virtual method called\nAborted\n")]
+    assert any("importing mesh" in cause and "(grid)" in cause for cause in causes) == is_blamed
+
+
+def test_a_huge_report_is_refused_without_being_parsed(run, monkeypatch):
+    monkeypatch.setattr(explain, "JSON_SIZE_LIMIT", 2**20)
+    status, _, error = run(to_json(segfault(said="x" * 2**21)))
+    assert status == 2 and "limit of 1" in error
+
+
+def test_secrets_in_a_log_are_not_repeated(run):
+    out = run("FATAL: cannot reach postgres://bob:madeUp0123@db/x\nAborted\n")[1]
+    assert "bob:***@db" in out and "madeUp0123" not in out

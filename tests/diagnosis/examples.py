@@ -43,6 +43,10 @@ def illegal(instruction):
     return signalled("SIGILL", native("init"), fault=Fault(code=2, instruction=instruction))
 
 
+def refused(instruction):
+    return segfault(fault=Fault(code=128, region="wild", instruction=instruction))
+
+
 def corrupt(program, library, **fields):
     return abort(
         native("free", LIBC), native("drop", library), said="corrupted size vs. prev_size", program=program, **fields
@@ -242,7 +246,9 @@ EXAMPLES: dict[str, Examples] = {
         [segfault(native("add", TORCH), cell()), segfault(JIT, cell())],
     ),
     "in-forked-child": Examples(
-        "forked child.*spawn", [segfault(GRID, child=Child(forked=True))], [segfault(GRID, child=Child(forked=False))]
+        "forked child.*without workers",
+        [segfault(GRID, child=Child(forked=True))],
+        [segfault(GRID, child=Child(forked=False))],
     ),
     "package-bug": Examples(
         "inside grid 1.2.*Upgrade grid from 1.2",
@@ -469,7 +475,7 @@ EXAMPLES: dict[str, Examples] = {
         [incident("forced_stop", GRID), blocked(SOLVING), incident("forced_stop", native("Resolver::lookup()"))],
     ),
     "unexplained-work": Examples(
-        "small sample|except Exception",
+        "small sample",
         [incident("forced_stop", GRID, cell()), incident("forced_stop", cell())],
         [incident("forced_stop", SOLVING), blocked(GRID)],
     ),
@@ -887,11 +893,39 @@ EXAMPLES: dict[str, Examples] = {
             abort(said="memory allocation of 24000000000 bytes failed", memory=Memory(address_space_limit=2**31)),
             abort(said="terminate called after throwing an instance of 'std::bad_alloc'"),
         ],
-        [segfault(said="memory allocation of 24 bytes failed"), abort(said=THROWN)],
+        [
+            segfault(said="memory allocation of 24000000000 bytes failed"),
+            abort(said="memory allocation of 24 bytes failed"),
+            abort(said=THROWN),
+        ],
+    ),
+    "small-allocation": Examples(
+        "only 48 bytes",
+        [abort(said="memory allocation of 48 bytes failed")],
+        [
+            abort(said="memory allocation of 48 bytes failed", memory=Memory(address_space_limit=2**31)),
+            abort(said="memory allocation of 4800000000 bytes failed"),
+        ],
+    ),
+    "misaligned-data": Examples(
+        "misaligned.*copy",
+        [
+            signalled("SIGBUS", GRID, fault=Fault(code=1, address=0x7001, region="file", path="/data/weights")),
+            signalled("SIGBUS", GRID, activity="", said="Signal code: Invalid address alignment (1)"),
+            *(refused(code) for code in ("0f2807", "66410f6f04", "c5fd6f07", "c4c17c2800", "62f17d486f07")),
+        ],
+        [
+            signalled("SIGBUS", GRID, fault=Fault(code=2)),
+            *(refused(code) for code in ("488b07", "0f1007", "f30f6f07", "c5fe6f07", "62f17e486f07", "f20f5807")),
+            segfault(fault=Fault(code=1, region="null", instruction="0f2807")),
+        ],
     ),
     "failed-thread-creation": Examples(
         "could not start a thread",
-        [exited(said="libgomp: Thread creation failed: Resource temporarily unavailable")],
+        [
+            exited(said="libgomp: Thread creation failed: Resource temporarily unavailable"),
+            exited(said="libgomp: Thread creation failed: Operation not permitted"),
+        ],
         [exited(said=["OpenBLAS blas_thread_init: pthread_create failed for thread 3 of 8", *CHATTER])],
     ),
     "out-of-memory-kill": Examples(

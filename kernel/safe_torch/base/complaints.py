@@ -65,6 +65,21 @@ _HINT = re.compile(
     r"|[Ii]nstall)\b"
 )
 _MOST_HINTS = 4
+# A sentence that states a trouble, with none of the marks of an error message.
+_TROUBLE = re.compile(
+    r"(?i)\b((does|do|did|is|are|was|were|has|have) ?(not|n't) (been )?"
+    r"(match|support|exist|fit|work|compatible|implemented|found|available|allowed|permitted|initiali[sz]ed|built)"
+    r"\w{0,2}|mismatch(ed)?|incompatible|unsupported|not enough|no longer"
+    r"|(is|are) (corrupt\w{0,2}|required|missing|too \w{3,5})"
+    r"|must (be|not|have)|cannot|can't|could not|failed to|unable to|exceed(s|ed))\b"
+)
+_ABOUT_THE_CRASH = re.compile(r"(?i)crash|segfault|:$|\b(we|you're|it's)\b")  # a poster's words, not the program's
+_SENTENCE = re.compile(r"(\S{1,80} ){5}")
+# A row of a table of settings, registers or options, or a heading or a rule in one.
+_ROW = re.compile(
+    r"(?P<key>[A-Za-z][\w ()/.,+-]{0,40}?) ?[:=](?: |$)|--?[a-z][\w-]{0,40}\b|[-=*_ ]{4,}$|[A-Z][A-Z\d ]{8,}$"
+)
+_FEWEST_ROWS, _MOST_STRAYS, _LINES_ABOVE = 10, 2, 16
 _GOES_ON = re.compile(r"(:|panicked at \S{1,300})$")
 
 
@@ -102,6 +117,52 @@ def last_complaint(lines: Sequence[str]) -> Complaint | None:
     after = [line for line in lines[end:] if not (_SAYS_NOTHING.search(line) or _EPITAPH.match(line))]
     hints = list(takewhile(_is_hint, after[:_MOST_HINTS]))
     return Complaint(" ".join(message), gravest, " ".join(hints), is_last=len(hints) == len(after))
+
+
+def plain_statement(lines: Sequence[str]) -> Complaint | None:
+    """The first sentence that states a trouble, if little follows it but more sentences and a table."""
+    found, strays = None, 0
+    has_table = len(set(map(_key, lines))) >= _FEWEST_ROWS / 2  # `last_lines` keeps only its end
+    for line in reversed(_unwrapped(lines)):
+        is_sentence = _SENTENCE.match(line) or _TROUBLE.search(line)
+        if _TROUBLE.search(line) and " " in line:
+            if not any(shape.search(line) for shape in (_HARMLESS, _PROSE, _ABOUT_THE_CRASH, _SAYS_NOTHING)):
+                found = Complaint(line, Gravity.ERROR, is_last=line == lines[-1])
+        elif has_table and _ROW.match(line):
+            continue
+        elif not (is_sentence and line[0].isupper()) and (strays := strays + 1) > _MOST_STRAYS:
+            break
+    return found
+
+
+def _unwrapped(lines: Sequence[str]) -> list[str]:
+    joined: list[str] = []
+    for line in lines:
+        is_open = joined and _SENTENCE.match(joined[-1]) and re.search(r"[a-z,]$", joined[-1])
+        if is_open and re.match(r"[a-z]+ [\w'\"]", line) and not _HARMLESS.search(joined[-1]):
+            joined[-1] += f" {line}"
+        else:
+            joined.append(line)
+    return joined
+
+
+def last_lines(lines: Sequence[str], count: int) -> list[str]:
+    """The last `count` lines. If the output ends in a long table, also those above it, which say why it was printed."""
+    start, strays, keys = len(lines), 0, list[str]()
+    for index in reversed(range(len(lines))):
+        if key := _key(lines[index].strip()):
+            start, strays = index, 0
+            keys.append(key)
+        elif lines[index].strip() and (strays := strays + 1) > _MOST_STRAYS:
+            break
+    is_table = len(set(keys)) >= max(_FEWEST_ROWS, len(keys) / 2)  # a log of progress repeats its keys
+    cut = max(len(lines) - count, 0)
+    return [*(lines[max(start - _LINES_ABOVE, 0) : min(start, cut)] if is_table else ()), *lines[cut:]]
+
+
+def _key(line: str) -> str:
+    row = _ROW.match(line)
+    return re.sub(r"\d", "", row["key"] or row[0]) if row and gravity(line) < Gravity.FATAL else ""
 
 
 def _is_hint(line: str) -> bool:

@@ -74,6 +74,10 @@ FAILED_ALLOCATION = (
     r"|cannot allocate memory for thread-local data|Allocation would exceed memory limit|out of memory allocating \d"
     r"|virtual memory exhausted|DefaultCPUAllocator: (?:can't allocate|not enough) memory|^MemoryError: std::bad_alloc"
 )
+MISALIGNED = (
+    r"EXC_ARM_(?:DA|SP)_ALIGN|BUS_ADRALN|[Ii]nvalid address alignment|Alignment trap|[Aa]lignment fault"
+    r"|misaligned pointer dereference|(?:load of|store to|access within) misaligned address|DATATYPE_MISALIGNMENT"
+)
 FAILED_THREAD = (
     r"libgomp: Thread creation failed|OMP: Error #34|blas_thread_init: pthread_create failed"
     r"|ThreadPoolBuildError.{0,80}(?:WouldBlock|temporarily unavailable)|thread constructor failed"

@@ -4,6 +4,7 @@ A secret is known by its value (it was in the environment), by its name (`passwo
 Every repetition that a search could restart inside is bounded, since the text is untrusted.
 """
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -149,8 +150,10 @@ class _Masker:
         if isinstance(value, dict):
             return {key: self.field(name, each) for key, each in value.items()}
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            masked = {each.name: self.field(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)}
-            return dataclasses.replace(value, **masked)
+            masked = copy.copy(value)  # which keeps attributes that are not fields
+            for each in dataclasses.fields(value):
+                object.__setattr__(masked, each.name, self.field(each.name, getattr(value, each.name)))
+            return masked
         return value
 
     def text(self, text: str, is_code: bool = False) -> str:

@@ -28,11 +28,11 @@ def diagnose(incident: Incident, history: Sequence[Incident] = ()) -> list[Findi
         ranked += _guess_from_other_threads(incident)
     likely = {rank for rank, finding in ranked if finding.certainty != "possible" and rank < Rank.SYMPTOM}
     needless = {Rank.SYMPTOM} if likely else set()
-    if Rank.CAUSE in likely:
+    if any(rank is Rank.CAUSE and _explains_the_words(finding, clues) for rank, finding in ranked):
         needless.add(Rank.WORDS)
     if any(rank < Rank.FALLBACK for rank, _ in ranked):
         needless.add(Rank.FALLBACK)
-    ranked.sort(key=lambda pair: (not _is_answer(*pair), pair[0], _CERTAINTIES.index(pair[1].certainty)))
+    ranked.sort(key=lambda pair: _order(*pair))
     return [finding for rank, finding in ranked if rank not in needless]
 
 
@@ -46,8 +46,15 @@ def diagnose_again(report: Incident) -> list[Finding]:
     return fresh + from_history
 
 
-def _is_answer(rank: Rank, finding: Finding) -> bool:
-    return rank <= Rank.WORDS and finding.certainty != "possible"
+def _explains_the_words(finding: Finding, clues: Clues) -> bool:
+    """A cause that was inferred from the stack or the data must not push aside what the failing code itself said."""
+    is_quoting = any(evidence in line for evidence in finding.evidence for line in clues.lines)
+    return finding.certainty == "certain" or (finding.certainty == "likely" and is_quoting)
+
+
+def _order(rank: Rank, finding: Finding) -> tuple[bool, bool, Rank, int]:
+    is_answer = rank <= Rank.WORDS and finding.certainty != "possible"
+    return not is_answer, rank is not Rank.WORDS, rank, _CERTAINTIES.index(finding.certainty)
 
 
 def _apply_rules(clues: Clues) -> list[_Ranked]:

@@ -13,10 +13,10 @@ UNPROVEN_HANGS: tuple[Kind, ...] = ("stall", "forced_stop")
 
 
 class Rank(IntEnum):
-    """Findings are ordered by rank, then by certainty. But own words that are likely come before possible causes."""
+    """Findings are ordered by rank, then by certainty. But own words lead, unless a cause is surer than they are."""
 
     CAUSE = 0  # names what went wrong
-    WORDS = 1  # quotes the failing code: left out once a cause is likely
+    WORDS = 1  # quotes the failing code: left out once a cause is certain, or is drawn from those words
     FACTOR = 2  # a circumstance that may lie behind a cause
     SYMPTOM = 3  # only restates the failure: left out once anything above is likely
     FALLBACK = 4  # given only when there is nothing else to say

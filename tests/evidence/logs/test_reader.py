@@ -286,7 +286,7 @@ def test_a_dump_from_a_real_python():
         ("Process finished with exit code 136 (interrupted by signal 8: SIGFPE)", "SIGFPE", "integer-division"),
         ("RuntimeError: DataLoader worker (pid 5) is killed by signal: Killed.", "SIGKILL", "killed"),
         ("CalledProcessError: Command 'x' died with <Signals.SIGSEGV: 11>.", "SIGSEGV", "unknown"),
-        ("memory allocation of 4096 bytes failed\nAborted", "SIGABRT", "failed-allocation"),
+        ("memory allocation of 4096000000 bytes failed\nAborted", "SIGABRT", "failed-allocation"),
         ("qt.qpa.xcb: could not connect to display\nAborted (core dumped)", "SIGABRT", "no-display"),
         ("OMP: Error #15: Initializing libomp.so, but found libiomp5.so already", "SIGABRT", "duplicate-openmp"),
         ("ImportError: /env/_C.so: undefined symbol: _ZN2at4zeroEv", "", "undefined-symbol"),

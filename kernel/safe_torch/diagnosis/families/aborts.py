@@ -36,7 +36,7 @@ def qt_plugin(clues: Clues) -> Verdict | None:
         return None
     return Verdict(
         "certain",
-        "Qt could not start its window system: there is no display, a library is missing, or two Qt copies clash.",
+        "Qt could not start its window system. There may be no display, a missing library, or two copies of Qt.",
         "Draw with matplotlib in place of a window. With OpenCV, install only opencv-python-headless. "
         "QT_DEBUG_PLUGINS=1 shows what failed.",
         [message[0]],

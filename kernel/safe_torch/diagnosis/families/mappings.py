@@ -69,7 +69,7 @@ def truncated_mapping(clues: Clues) -> Verdict | None:
         advice = "Do not overwrite a library that is in use. If it stays short, reinstall its package."
     return Verdict(
         "certain",
-        f"{frames.file_name(fault.path)} is shorter than its memory map: it was truncated or rewritten while in use.",
+        f"{frames.file_name(fault.path)} is shorter than its memory map, as when truncated or rewritten in use.",
         advice,
         [f"the access was at offset {fault.file_offset}, and the file has {fault.file_size} bytes"],
     )

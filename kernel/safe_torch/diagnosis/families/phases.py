@@ -1,18 +1,21 @@
 """What the process was doing"""
 
+import ast
 import re
+import sys
+import warnings
 
 from safe_torch.base import frames, patterns
 from safe_torch.base.incident import Frame
 from safe_torch.base.words import listed
 from safe_torch.diagnosis.clues import Clues
-from safe_torch.diagnosis.families.forks import is_forked, use_spawn
+from safe_torch.diagnosis.families.forks import is_forked
 from safe_torch.diagnosis.recursion import DESTRUCTOR
 from safe_torch.diagnosis.rules import DEATHS, UNPROVEN_HANGS, Rank, Verdict, rule
 
 _LOADER = r"^(_?dl_(open|init)|call_init|_+dlopen|dlopen|PyInit_|_GLOBAL__sub_I_|_imp_(create|exec)_dynamic)"
 _FINALIZER = r"^(Py_Finalize(Ex)?|finalize_modules|_dl_fini|__cxa_finalize\w*|atexit_callfuncs|PyThread_exit_thread)$"
-_TYPED_IMPORT = re.compile(r"""(^|In \[\d+\]: |-c ["'])(import|from) (?P<name>\w+)[\w., ]*["']?$""")
+_PROMPTED = re.compile(r"""(?:In \[\d+\]: )(?P<cell>.*)|.{0,300}? -c (["'])(?P<command>.*)\2$""")
 _COLLECTOR = r"^(gc_collect_main|_PyGC_Collect\w*|collect_with_callback|deduce_unreachable|delete_garbage)$"
 # What shows that a compiler's output was running, its name, and how to run the same code without it.
 _COMPILERS = (
@@ -57,26 +60,46 @@ def being_imported(clues: Clues) -> Frame | None:
     return top_level if is_imported else None
 
 
+def _typed_imports(clues: Clues) -> list[str]:
+    """Someone who pastes a session shows what was typed. The packages imported, if that is what was done last."""
+    imported: list[str] = []
+    is_last = False
+    for statement in (statement for line in clues.lines for statement in _statements(line)):
+        match statement:
+            case ast.Import(names=names):
+                imported, is_last = imported + [alias.name for alias in names], True
+            case ast.ImportFrom(module=str(module)):
+                imported, is_last = [*imported, module], True
+            case ast.Expr(value=ast.Call(func=ast.Name(id="print"), args=[ast.Constant() | ast.Attribute()])):
+                pass
+            case ast.Assign() | ast.Expr(value=ast.Call()):
+                is_last = False
+    return [name.partition(".")[0] for name in imported] if is_last else []
+
+
+def _statements(line: str) -> list[ast.stmt]:
+    prompted = _PROMPTED.match(line)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(prompted["cell"] or prompted["command"] or "" if prompted else line).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # it is not Python
+        return []
+
+
 @rule("during-import", (*DEATHS, *UNPROVEN_HANGS), Rank.FACTOR)
 def during_import(clues: Clues) -> Verdict | None:
     """The failure comes while a package's native code is being loaded."""
     frame = _is_own_failure(clues) and being_imported(clues)
-    # Someone who pastes a session shows the statement that was typed last.
-    typed = (
-        clues.from_log
-        and _is_own_failure(clues)
-        and not clues.stack
-        and clues.lines
-        and _TYPED_IMPORT.search(clues.lines[-1])
-    )
+    typed = _typed_imports(clues) if clues.from_log and _is_own_failure(clues) and not clues.stack else []
     if frame:
         name = frames.package_of(frame).partition(" ")[0] or clues.package.partition(" ")[0] or "that package"
         evidence = f"the stack passes through the import in {frames.describe(frame)}"
     elif typed:
-        name, evidence = typed["name"], typed.string
+        name, evidence = typed[-1], f"the last thing typed was an import of {typed[-1]}"
     if not (frame or typed) or clues.incident.kind == "exception":
         return None
     loaded = [
+        *(each for each in typed if each not in sys.stdlib_module_names),
         *map(frames.package_at, clues.incident.libraries),
         *(m.partition(".")[0] for m in clues.incident.extension_modules),
     ]
@@ -187,7 +210,6 @@ def in_forked_child(clues: Clues) -> Verdict | None:
     return Verdict(
         "possible",
         f"It failed in a forked child, which inherits the open handles of {clues.package} but none of its threads.",
-        "Run the same work without workers. If that is fine, open files and connections in each worker. "
-        f"{use_spawn(clues)}",
+        "Run the same work without workers. If that is fine, open files and connections in each worker.",
         ["the process is a forked child"],
     )

@@ -1,14 +1,48 @@
 """Bad pointers"""
 
+import re
+
+from safe_torch.base import patterns, windows
 from safe_torch.diagnosis.clues import Clues
 from safe_torch.diagnosis.families.blame import package_bug
 from safe_torch.diagnosis.rules import Rank, Verdict, rule
+
+_BUS_ADRALN = 1
+# x86 refuses these at an address that is not a multiple of their width, and then gives no address, as for a wild one.
+_NEEDS_ALIGNMENT = re.compile(
+    r"(66)?(4.)?0f(28|29|2b|5[1-9c-f]|c2|c6|1[45])"  # SSE: movaps, movntps and packed arithmetic
+    r"|66(4.)?0f(6[0-9a-df]|7[04-6f]|d[1-58-9a-f]|e.|f[1-68-9a-e]|38(0.|1.|2[89b]|3[7-9a-f]|40))"  # movdqa etc.
+    r"|(c5..|c4.1..|62.[159d]....)(28|29|2b|e7)"  # AVX: only the moves that say so
+    r"|(c5.[159d]|c4.1.[159d]|62.[159d].[5d]..)(6f|7f)"  # vmovdqa
+)
 
 
 def _advice(clues: Clues) -> str:
     if not clues.owner and clues.uses_ctypes:
         return "Check the addresses passed through ctypes, and declare `argtypes` and `restype` for pointers."
     return f"Check for empty, closed or freed arguments. If they are valid, {clues.last_resort}"
+
+
+@rule("misaligned-data")
+def misaligned_data(clues: Clues) -> Verdict | None:
+    """The system reports a misaligned access, or x86 refuses an instruction that needs aligned data."""
+    fault, message = clues.fault, clues.said(patterns.MISALIGNED)
+    if (clues.died_of("SIGBUS") and fault.code == _BUS_ADRALN) or clues.incident.windows_status == windows.MISALIGNMENT:
+        evidence = "the signal's code says so"
+    elif message and clues.died_of("SIGBUS", "SIGSEGV", "SIGABRT"):
+        evidence = message[0]
+    elif clues.died_of("SIGSEGV") and fault.region == "wild" and _NEEDS_ALIGNMENT.match(fault.instruction):
+        evidence = f"the processor refused an instruction that needs aligned data ({fault.instruction[:10]})"
+    else:
+        return None
+    return Verdict(
+        "likely" if fault.instruction and fault.region == "wild" else "certain",
+        "The data is misaligned: its address is not a multiple of what the code needs. "
+        "That happens to arrays that are views of a file or of bytes, at an odd offset.",
+        "Copy it into memory of its own first: `array.copy()`, or for a tensor `torch.from_numpy(t.numpy().copy())`, "
+        "since `clone()` can crash on it too.",
+        [evidence],
+    )
 
 
 @rule("null-pointer", rank=Rank.SYMPTOM)

@@ -1,12 +1,15 @@
 """Memory and other limits"""
 
+import re
+
 from safe_torch.base import patterns, windows
-from safe_torch.base.incident import Memory
+from safe_torch.base.incident import Certainty, Memory
 from safe_torch.base.words import size_in_words
 from safe_torch.diagnosis.clues import FINAL_LINES, Clues
-from safe_torch.diagnosis.rules import DEATHS, Verdict, rule
+from safe_torch.diagnosis.rules import DEATHS, Rank, Verdict, rule
 
 _USE_LESS = "Work on less data at a time, use smaller dtypes, or free large objects that you no longer need."
+_SMALL, _ABSURD = 2**20, 2**48
 _LIMIT_SIGNALS = {"SIGXCPU": ("CPU time", "ulimit -t"), "SIGXFSZ": ("file size", "ulimit -f")}
 
 
@@ -17,25 +20,57 @@ def _in_use(memory: Memory) -> str:
     return f" Memory last seen in use: {size_in_words(memory.used)}{limit}."
 
 
+def _allocation_message(clues: Clues) -> re.Match[str] | None:
+    # With RUST_BACKTRACE set, a long backtrace follows the message.
+    traced = clues.find("alloc_error|rust_oom") or clues.said("RUST_BACKTRACE=full", within=2)
+    return clues.said(patterns.FAILED_ALLOCATION, None if traced else FINAL_LINES) if clues.gave_up else None
+
+
+def _size_asked(message: re.Match[str]) -> int | None:
+    size = re.search(r"(\d{1,20}) bytes", message.string)
+    return int(size[1]) if size else None
+
+
+def _address_space(clues: Clues) -> int | None:
+    return (clues.incident.memory or Memory()).address_space_limit
+
+
 @rule("failed-allocation", DEATHS)
 def failed_allocation(clues: Clues) -> Verdict | None:
     """The process ends after Rust, C++ or a runtime library says that an allocation failed."""
-    # With RUST_BACKTRACE set, a long backtrace follows the message.
-    traced = clues.find("alloc_error|rust_oom") or clues.said("RUST_BACKTRACE=full", within=2)
-    message = clues.gave_up and clues.said(patterns.FAILED_ALLOCATION, None if traced else FINAL_LINES)
-    if not message:
+    message = _allocation_message(clues)
+    if not message or small_allocation(clues):
         return None
-    request = (
-        f"{message[0]} ({size_in_words(int(message['bytes']))})" if message["bytes"] else "memory allocation failed"
-    )
-    cap = (clues.incident.memory or Memory()).address_space_limit
-    reason = "it is more than the machine or a limit allows"
-    if cap:
+    size, cap = _size_asked(message), _address_space(clues)
+    request = f"A memory allocation{'' if size is None else f' of {size_in_words(size)}'} failed"
+    advice = "Check that the size is intended, and work on less data at a time. `ulimit -v` shows a limit."
+    # The message proves that it failed. Only the size can prove why.
+    certainty: Certainty = "likely"
+    if size is not None and size >= _ABSURD:
+        certainty, reason = "certain", "no machine has that much, so the size itself is wrong"
+        advice = "Look for a negative or overflowed size among the arguments, or a damaged file that gave one."
+    elif cap:
+        certainty = "certain" if size is not None and size >= cap else "likely"
         reason = f"the process's address space is limited to {size_in_words(cap)}"
+    elif size is None:
+        reason = "memory or a limit ran out, or else bad input or a clash of libraries gave a wrong size"
+    else:
+        reason = "it is more than the machine or a limit allows"
+    return Verdict(certainty, f"{request}, and the library gave up: {reason}.", advice, [message[0]])
+
+
+@rule("small-allocation", DEATHS, Rank.FACTOR)
+def small_allocation(clues: Clues) -> Verdict | None:
+    """The allocation that failed was under 1 MiB, and no limit on the address space is known."""
+    message = _allocation_message(clues)
+    size = _size_asked(message) if message else None
+    if not message or size is None or size >= _SMALL or _address_space(clues):
+        return None
     return Verdict(
-        "certain",
-        f"A {request}, and the library gave up: {reason}.",
-        "Check that the size is intended, and work on less data at a time. `ulimit -v` shows the address-space limit.",
+        "possible",
+        f"An allocation of only {size_in_words(size)} failed. The system seldom refuses so little: the allocator may "
+        "not work on this machine, or a limit on address space or mappings may have been reached.",
+        "Read what was printed just before, and upgrade that package. Check `ulimit -v` and `vm.max_map_count`.",
         [message[0]],
     )
 
@@ -46,8 +81,11 @@ def failed_thread_creation(clues: Clues) -> Verdict | None:
     message = clues.gave_up and clues.said(patterns.FAILED_THREAD)
     if not message:
         return None
+    if "not permitted" in message.string:
+        cause = "A library could not start a thread: the system forbade it, as a container's seccomp filter can."
+        return Verdict("likely", cause, "Upgrade the container runtime, or use an older base image.", [message[0]])
     return Verdict(
-        "certain",
+        "likely",
         "A library could not start a thread: a limit on processes was reached, or there was no room for its stack.",
         "Lower OMP_NUM_THREADS or RAYON_NUM_THREADS, and check OMP_STACKSIZE, `ulimit -u`, "
         "`ulimit -v` and the container's pids limit.",

@@ -61,10 +61,11 @@ def unexplained_work(clues: Clues) -> Verdict | None:
         cause = f"It was at work in {frames.describe(clues.stack[0])}. One stack cannot tell slow work from a hang."
         advice = "Take a few more with `py-spy dump --native`. If they stay the same, try a small sample of the input."
     elif not clues.owner:
-        cause = (
-            "Python itself was still running: the code may catch KeyboardInterrupt, or be in one long built-in call."
+        cause = "Python itself was still running, and Stop did not end it."
+        advice = (
+            "If that line makes one long built-in call, split it or try a small sample. "
+            "If the code round it catches KeyboardInterrupt, let that through."
         )
-        advice = "Look for a bare `except:` inside a loop, and write `except Exception:` in its place."
     else:
         cause = f"It was computing in {clues.subject}, which does not check for Stop. It may be slow, or loop for ever."
         advice = "Time it on a small sample of the input, and then on larger ones, to see whether it would finish."

@@ -53,7 +53,10 @@ def _why_so_deep(clues: Clues) -> tuple[str, str]:
             f"Flatten the data, and leave `sys.setrecursionlimit` low. If it must be that deep, {_BIGGER_STACK}",
         )
     if not turn and clues.native and len(clues.stack) > 1 and not clues.from_log:
-        return "a function's local data did not fit, with no recursion in sight.", f"Pass less data, or {_BIGGER_STACK}"
+        return (
+            "no recursion is in sight, so a function's local data may be too large.",
+            f"Pass less data, or {_BIGGER_STACK}",
+        )
     name = next(
         (frames.bare_name(frame).partition("<")[0] for frame in turn if frame.function and not frame.plumbing), ""
     )

@@ -1,12 +1,14 @@
 """Its own words"""
 
 import re
+from itertools import takewhile
 
 from safe_torch.base import complaints, patterns
 from safe_torch.base.complaints import Gravity
 from safe_torch.base.incident import Certainty
 from safe_torch.base.words import whole_words
 from safe_torch.diagnosis.clues import FINAL_LINES, Clues
+from safe_torch.diagnosis.families.resources import small_allocation
 from safe_torch.diagnosis.rules import DEATHS, Rank, Verdict, rule
 
 # Room for an exception's own multi-line text, or a backtrace, after the line that matters.
@@ -20,11 +22,11 @@ _TOPICS = (
     ),
     (
         r"numeric_limits|INT\d*_MAX|too (long|large|big|many)|overflow|exceed|2 ?GB",
-        "Some size is beyond a fixed limit: pass shorter or smaller input, or split it.",
+        "Some size may be beyond a fixed limit: pass shorter or smaller input, or split it.",
     ),
     (
         r"out.of.(range|bounds)|bounds check|_M_range_check",
-        "An index is out of range: compare the `min()` and `max()` of ids and labels with the size that they index.",
+        "An index may be out of range: compare the `min()` and `max()` of ids and labels with the size that they index.",
     ),
     (r"\bnan\b|\binf\b|finite", "Check the input for NaN and infinity, as with `np.isfinite(a).all()`."),
     (r"\bempty\b|size\(\) > 0|non-?empty", "Check that no input is empty."),
@@ -38,12 +40,19 @@ _TOPICS = (
         r"no entry|not found|unknown (key|id|token|name)|on a `None` value",
         "Look for a key, id or name that is not there.",
     ),
-    (r"version|incompatible|\bABI\b", "Install versions that were built for each other."),
+    (
+        r"version|incompatible|\bABI\b",
+        "Look for a mismatch of versions, and reinstall or rebuild the packages so that they fit each other.",
+    ),
+    (
+        r"^(?=.*(unsupported|not support)).*(system|platform|CPU|processor|hardware|architecture|\bOS\b)",
+        "The library may have been built for another kind of machine: upgrade its package, or build it here.",
+    ),
     (r"\b(shapes?|dims?|dimensions?|strides?|dtype)\b|mismatch", "Check the shapes and types of the arguments."),
     (
         r"mutex lock failed: Invalid argument|driver shutting down",
-        "Something was used after it was destroyed, most often at exit: "
-        "close that library's objects and threads first.",
+        "Something may have been used before it was set up, or after it was destroyed. "
+        "If this was at exit, close that library's objects and threads first.",
     ),
     (r"Destroyed while|still running", "Keep a reference to that object, and stop it before the program ends."),
 )
@@ -79,7 +88,7 @@ def uncaught_cxx_exception(clues: Clues) -> Verdict | None:
     text = text if what or kind == message["type"] else message.string.partition(f"{kind}: ")[2]
     if reason := not text and clues.said(r"uncaught exception '\w+', reason: '(.+)'", LONG_MESSAGE):
         text = reason[1]  # Objective-C's comes first
-    cause = f"A C++ exception ({kind}) was thrown where nothing could catch it, such as a native thread or a destructor"
+    cause = f"A C++ exception ({kind}) was thrown, and nothing caught it"
     cause += f": {quoted(text)}" if text else "."
     return Verdict("certain", cause, heed(clues, f"{kind} {text}"), [message[0]])
 
@@ -118,7 +127,7 @@ def failed_assertion(clues: Clues) -> Verdict | None:
 
 @rule("own-words", DEATHS, Rank.WORDS)
 def own_words(clues: Clues) -> Verdict | None:
-    """Any other message that looks fatal, among the last lines before the process ends."""
+    """Any other message that looks fatal or states a trouble, among the last lines before the process ends."""
     return None if failed_assertion(clues) else _quote_last_complaint(clues)
 
 
@@ -132,7 +141,12 @@ def _quote_last_complaint(clues: Clues) -> Verdict | None:
     if uncaught_cxx_exception(clues) or rust_panic(clues):
         return None
     final = 30 if clues.find("LogMessage") else FINAL_LINES  # glog prints a backtrace under its message
-    complaint = complaints.last_complaint(clues.lines if clues.from_log else clues.lines[-final:])
+    lines = clues.lines if clues.from_log else complaints.last_lines(clues.lines, final)
+    if small_allocation(clues):  # a result of the trouble, which may have been stated just before
+        lines = list(takewhile(lambda line: not re.search(patterns.FAILED_ALLOCATION, line), lines))
+    complaint = complaints.last_complaint(lines)
+    if not complaint or complaint.gravity is Gravity.REMARK:
+        complaint = complaints.plain_statement(lines) or complaint
     if not complaint:
         return None
     # Code that means to stop does so itself. Before a fault, an earlier message may be about anything.

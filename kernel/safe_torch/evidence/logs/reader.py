@@ -31,7 +31,7 @@ from safe_torch.evidence.logs.tracebacks import Traceback
 # How many unrelated lines may lie between two parts of one failure. Blank lines do not count.
 _TIMEOUT = 15
 _TIMEOUT_IN_A_REPORT = 60  # macOS and the JVM put registers and settings between the parts
-_LINES_BEFORE = 8
+_LINES_BEFORE, _LONGEST_TABLE = 8, 200
 _LONGEST_FRAME = 4000
 _STACK_HINTS = (
     "#0 ",
@@ -66,7 +66,7 @@ def read_incidents(pieces: Iterable[str]) -> list[Incident]:
     for block in cleaning.blocks(pieces):
         present = _hints_in(block)
         if not present and not reader.is_attentive:
-            reader.recent.extend(filter(str.strip, block.rsplit("\n", 4 * _LINES_BEFORE)[-4 * _LINES_BEFORE :]))
+            reader.recent.extend(filter(str.strip, block.rsplit("\n", _LONGEST_TABLE)[-_LONGEST_TABLE:]))
             continue
         for line in filter(str.strip, block.split("\n")):
             line = cleaning.shortened(line)
@@ -89,7 +89,7 @@ class _Reader:
     def __init__(self) -> None:
         self.tally = Tally()
         self.draft: Draft | None = None
-        self.recent: deque[str] = deque(maxlen=_LINES_BEFORE)  # as they stand in the log, and not part of any failure
+        self.recent: deque[str] = deque(maxlen=_LONGEST_TABLE)  # as they stand in the log, and not part of any failure
         self._traceback = Traceback()
         self._unrelated = 0
         self._timeout = _TIMEOUT
@@ -170,8 +170,8 @@ class _Reader:
     def _open(self) -> Draft:
         if self.draft is None:
             self.draft = Draft()
-            for line in self.recent:
-                line = cleaning.undecorated(cleaning.shortened(line))
+            recent = [cleaning.undecorated(cleaning.shortened(line)) for line in self.recent]
+            for line in complaints.last_lines(recent, _LINES_BEFORE):
                 self.draft.overhear(line)
                 self.draft.note_details(line)
         self.recent.clear()
