@@ -127,7 +127,7 @@ def plain_statement(lines: Sequence[str]) -> Complaint | None:
         is_sentence = _SENTENCE.match(line) or _TROUBLE.search(line)
         if _TROUBLE.search(line) and " " in line:
             if not any(shape.search(line) for shape in (_HARMLESS, _PROSE, _ABOUT_THE_CRASH, _SAYS_NOTHING)):
-                found = Complaint(line, Gravity.ERROR, is_last=line == lines[-1])
+                found = Complaint(line, Gravity.ERROR, is_last=line.endswith(lines[-1]))
         elif has_table and _ROW.match(line):
             continue
         elif not (is_sentence and line[0].isupper()) and (strays := strays + 1) > _MOST_STRAYS:

@@ -26,7 +26,7 @@ _TOPICS = (
     ),
     (
         r"out.of.(range|bounds)|bounds check|_M_range_check",
-        "An index may be out of range: compare the `min()` and `max()` of ids and labels with the size that they index.",
+        "An index may be out of range: compare the `min()` and `max()` of ids and labels with what they index.",
     ),
     (r"\bnan\b|\binf\b|finite", "Check the input for NaN and infinity, as with `np.isfinite(a).all()`."),
     (r"\bempty\b|size\(\) > 0|non-?empty", "Check that no input is empty."),

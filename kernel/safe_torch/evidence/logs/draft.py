@@ -7,8 +7,9 @@ from itertools import takewhile
 
 from safe_torch.base import frames, windows
 from safe_torch.base.incident import Fault, Frame, Incident, Kind, Thread
-from safe_torch.evidence.logs import details, gdb
-from safe_torch.evidence.logs.forms import Announcement, Stage
+from safe_torch.evidence.logs import announcements, gdb
+from safe_torch.evidence.logs.announcements import Announcement
+from safe_torch.evidence.logs.forms import Stage
 
 MOST_FRAMES = 256
 MOST_THREADS = 256
@@ -96,11 +97,11 @@ class Draft:
             del self.nearby[_MOST_LINES // 2]  # what it began and ended with matters most
 
     def note_details(self, line: str) -> bool:
-        fault, module = details.read_fault(line), details.read_faulting_module(line)
+        fault, module = announcements.read_fault(line), announcements.read_faulting_module(line)
         if fault and not (self.fault and self.fault.region):
             self.fault = fault
         self.stop_location = module or self.stop_location
-        extensions = details.read_extension_modules(line)
+        extensions = announcements.read_extension_modules(line)
         self.extension_modules = extensions or self.extension_modules
         return bool(fault or module or extensions)
 
@@ -135,7 +136,7 @@ class Draft:
             threads = [Thread(frames=stack, culprit=True)]
         if self.under_python:
             _put_under_python(self.under_python, threads)
-        self._fixup_paths(threads)
+        self._complete_paths(threads)
         incident = Incident(self.kind or "crash", program=self.program, signal=self.signal, threads=threads)
         if self.kind is None and threads and threads[0].frames[0].python and not any(t.culprit for t in threads):
             incident.kind, self.ending = "stall", "a stack dump, perhaps of a hang"
@@ -169,7 +170,7 @@ class Draft:
                 incident.kind = "exit_hang"
         return incident
 
-    def _fixup_paths(self, threads: list[Thread]) -> None:
+    def _complete_paths(self, threads: list[Thread]) -> None:
         """A path such as `scipy/sparse/../../libmkl.so` is not SciPy's. A bare name gets its listed path."""
         paths: dict[str, list[str]] = {}
         for path in self.libraries:

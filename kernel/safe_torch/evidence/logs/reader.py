@@ -9,24 +9,10 @@ from dataclasses import replace
 
 from safe_torch.base import complaints
 from safe_torch.base.incident import Frame, Incident, Thread
-from safe_torch.evidence.logs import (
-    announcements,
-    cleaning,
-    endings,
-    faulthandler,
-    gcc,
-    gdb,
-    glibc,
-    handlers,
-    jvm,
-    macos,
-    pyspy,
-    windbg,
-)
+from safe_torch.evidence.logs import announcements, backtraces, cleaning, faulthandler, forms, gdb, macos, tracebacks
 from safe_torch.evidence.logs.draft import Draft
 from safe_torch.evidence.logs.forms import Stage
 from safe_torch.evidence.logs.tally import Tally
-from safe_torch.evidence.logs.tracebacks import Traceback
 
 # How many unrelated lines may lie between two parts of one failure. Blank lines do not count.
 _TIMEOUT = 15
@@ -90,7 +76,7 @@ class _Reader:
         self.tally = Tally()
         self.draft: Draft | None = None
         self.recent: deque[str] = deque(maxlen=_LONGEST_TABLE)  # as they stand in the log, and not part of any failure
-        self._traceback = Traceback()
+        self._traceback = tracebacks.Traceback()
         self._unrelated = 0
         self._timeout = _TIMEOUT
         self._in_pyspy = False  # its frames look like any line that ends in brackets
@@ -203,7 +189,7 @@ class _Reader:
             draft.traceback = draft.traceback or traceback
         if "EXC_" in hints or " at pc=" in hints:
             self._timeout = _TIMEOUT_IN_A_REPORT
-        if news.form is endings.DEBUGGER:
+        if news.form is forms.DEBUGGER:
             draft.program = draft.program or self._debugged_program
             draft.current_thread = gdb.read_current_thread(line)
         if thread := macos.read_thread(line):
@@ -281,10 +267,10 @@ class _Reader:
         if self.draft and (frame := faulthandler.read_native_frame(line)):
             self.draft.add_under_python(frame)
             return True
-        if frame := glibc.read_frame(line) if line.endswith("]") else windbg.read_frame(line):
+        if frame := backtraces.read_glibc_frame(line) if line.endswith("]") else backtraces.read_windows_frame(line):
             self._add_native(frame)
             return True
-        sampled = pyspy.read_thread(line)
+        sampled = tracebacks.read_pyspy_thread(line)
         if thread := sampled or faulthandler.read_thread(line) or macos.read_thread(line):
             self._open_stack().start_thread(thread)
             self._in_pyspy = sampled is not None
@@ -295,14 +281,14 @@ class _Reader:
         draft = self.draft
         if draft is None:
             return False
-        if frame := (self._in_pyspy and pyspy.read_frame(line)) or macos.read_frame(line):
+        if frame := (self._in_pyspy and tracebacks.read_pyspy_frame(line)) or macos.read_frame(line):
             draft.add_frame(frame)
             return True
         # These formats also appear in the logs of programs that carry on.
-        if draft.kind == "crash" and (frame := handlers.read_frame(line) or jvm.read_frame(line)):
+        if draft.kind == "crash" and (frame := backtraces.read_handler_frame(line) or backtraces.read_jvm_frame(line)):
             self._add_native(frame)
             return True
-        if (path := macos.read_image(line) or glibc.read_mapping(line)) is not None:
+        if (path := macos.read_image(line) or backtraces.read_mapping(line)) is not None:
             draft.add_library(path)
             return True
         return draft.program == announcements.COMPILER and self._read_gcc(draft, line)
@@ -318,11 +304,11 @@ class _Reader:
         draft.add_frame(frame)
 
     def _read_gcc(self, draft: Draft, line: str) -> bool:
-        if frame := gcc.read_frame(line):
-            if not gcc.is_reporting(frame):
+        if frame := backtraces.read_gcc_frame(line):
+            if not backtraces.is_gcc_reporting(frame):
                 draft.add_frame(frame)
             return True
-        source = gcc.read_source(line)
+        source = backtraces.read_gcc_source(line)
         stack = draft.threads[-1].frames if draft.threads else []
         if source and stack and not stack[-1].file:
             stack[-1].file, stack[-1].line = source

@@ -1,9 +1,9 @@
-"""Python's ordinary tracebacks, and Paddle's of C++. One is no failure, but shows where the line below it arose."""
+"""Stacks that are no failure by themselves: Python's ordinary tracebacks, Paddle's of C++, and `py-spy dump`."""
 
 import re
 from collections import deque
 
-from safe_torch.base.incident import Frame
+from safe_torch.base.incident import Frame, Thread
 
 _FRAME = re.compile(r'File "(?P<file>[^"]{0,1000})", line (?P<line>\d{1,9}), in (?P<function>\S{1,200})')
 _IPYTHON_FRAME = re.compile(
@@ -16,6 +16,8 @@ _MOST_SOURCE_LINES = 12  # IPython shows several under each frame
 
 
 class Traceback:
+    """It shows where the line below it arose."""
+
     def __init__(self) -> None:
         self._frames: deque[Frame] = deque(maxlen=_MOST_FRAMES)
         self._source_lines = 0
@@ -49,3 +51,37 @@ class Traceback:
         self._frames.clear()
         self._is_cxx = False
         return frames
+
+
+_PYSPY_THREAD = re.compile(
+    r"Thread (?:(?P<id>\d{1,20}|0x[0-9A-Fa-f]{1,16}) )?\((?P<state>active|idle)(?P<gil>\+gil)?\)"
+    r"(?:: \"(?P<name>.{0,200})\")?"
+)
+_PYSPY_FRAME = re.compile(
+    r"(?P<function>\S.{0,1500}?) \((?P<file>[^\s():]{1,400}|<[^<>]{1,100}>)(?::(?P<line>\d{1,9}))?\)$"
+)
+_BINARY = re.compile(r"\.(so|dylib|dll|pyd)\b|^python[\d.]*$")
+
+
+def read_pyspy_thread(line: str) -> Thread | None:
+    match = _PYSPY_THREAD.match(line)
+    if not match:
+        return None
+    number = int(match["id"] or "0", 16 if "x" in (match["id"] or "") else 10)
+    name, holds_gil = match["name"] or "", bool(match["gil"])
+    waits_for = "something" if match["state"] == "idle" else ""
+    return Thread(
+        number, name, culprit=holds_gil, runs_cell=name == "MainThread", holds_gil=holds_gil, waits_for=waits_for
+    )
+
+
+def read_pyspy_frame(line: str) -> Frame | None:
+    match = _PYSPY_FRAME.match(line)
+    if not match:
+        return None
+    function, file = "" if match["function"].startswith("0x") else match["function"], match["file"]
+    if _BINARY.search(file):
+        return Frame(function, library=file)
+    if not match["line"]:
+        return None
+    return Frame(function, python=file.endswith((".py", ">")), file=file, line=int(match["line"]))
