@@ -19,6 +19,7 @@ from jupyter_client import KernelManager
 from jupyter_client.connect import port_names
 from jupyter_client.kernelspec import KernelSpecManager
 
+from safe_torch.base import procfs
 from safe_torch.evidence import waits
 
 ROOT = Path(__file__).parent.parent
@@ -237,30 +238,37 @@ class Notebook:
     def saved_reports(self):
         return [json.loads(path.read_text()) for path in sorted(self.reports.glob("*.json"))]
 
-    def family(self):
+    def processes(self):
         """The kernel's living processes, with orphans that an earlier call saw."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self._seen |= {self.process, *self.process.children(recursive=True)}
         return [process for process in self._seen if is_alive(process)]
+
+    def family(self):
+        """Those, less what a living kernel keeps beside its newest snapshot: three for undo, and one failed copy."""
+        processes = self.processes()
+        spare = _youngest_first(processes, "snapshot")[1:4] + _youngest_first(processes, "failed copy")[:1]
+        return [process for process in processes if process not in spare or not is_alive(self.process)]
 
     def worker(self):
         """The process that runs the cells. Asking takes a cell."""
         return psutil.Process(int(self.value("__import__('os').getpid()")))
 
     def snapshot(self):
-        """The dormant process, once the last cell's has replaced its predecessor."""
+        """The newest dormant process, once the last cell's has reported in."""
         worker, others = self.worker().pid, []
 
-        def settled():
+        def has_reported():
             self.ask("kernel_info_request")  # answered after the fork
-            others[:] = [child for child in self.process.children() if child.pid != worker]
-            return len(others) == 1
+            children = self.process.children()
+            others[:] = [each for each in self.family() if each in children and each.pid != worker]
+            return list(map(name_of, others)) == ["snapshot"] and others[0].status() == psutil.STATUS_SLEEPING
 
-        assert eventually(settled)
+        assert eventually(has_reported)
         return others[0]
 
     def close(self):
-        family = self.family()
+        family = self.processes()
         self.client.stop_channels()
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=True)
@@ -269,6 +277,13 @@ class Notebook:
                 process.kill()
         for holder in self._ports.values():
             holder.close()
+
+
+def _youngest_first(processes, name):
+    def birth(process):
+        return ((status := procfs.stat(process.pid)) and status.born) or 0, process.pid
+
+    return sorted((process for process in processes if name_of(process) == name), key=birth, reverse=True)
 
 
 def is_alive(process):

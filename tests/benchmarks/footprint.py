@@ -36,7 +36,7 @@ def a_class(name):
         )
         cells = timed(lambda: list(pool.map(lambda nb: [run(nb, "x = 1") for _ in range(20)], notebooks)))
         time.sleep(1)
-        return start, cells, sum(process.memory_full_info().pss for nb in notebooks for process in nb.family()) / 1e6
+        return start, cells, sum(process.memory_full_info().pss for nb in notebooks for process in nb.processes()) / 1e6
 
 
 def rows():

@@ -130,10 +130,13 @@ def test_a_rollback_outlives_a_go_between_that_is_slow_to_exit(nb):
     assert len(nb.saved_reports()) == 1
 
 
-def test_a_dead_snapshot_means_a_fresh_worker_and_says_so(nb):
+def test_a_dead_snapshot_means_an_older_one_or_a_fresh_worker_and_says_so(nb):
     nb.ok("x = 1")
+    nb.ok("x = 2")
+    state = nb.crash(f"import os; os.kill({nb.snapshot().pid}, 9)").state
+    assert "effects of In[3] were lost" in state and "killed" in state
     nb.snapshot()
-    kill = "import os; os.kill(children(os.getppid())[-1], 9)"
+    kill = "import os; [os.kill(pid, 9) for pid in children(os.getppid()) if pid != os.getpid()]"
     state = nb.crash(f"from safe_torch.base.procfs import children\n{kill}").state
     assert "all variables were lost" in state and "killed" in state
     assert nb.run("x").ename == "NameError"

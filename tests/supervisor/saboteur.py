@@ -13,7 +13,7 @@ from pathlib import Path
 from safe_torch.supervisor import launch
 
 PACKAGES = ("recovery", "watch", "reporting")
-MODULES = ("front.answers", "front.debug_session", "processes.snapshot_store")
+MODULES = ("front.answers", "front.debug_session", "snapshots.store", "snapshots.retention", "snapshots.sizes")
 ORDER, STEPS = Path("sabotage").absolute(), Path("steps").absolute()
 
 

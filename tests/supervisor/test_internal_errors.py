@@ -53,7 +53,7 @@ def test_a_crash_is_answered_truly_whichever_step_fails(nb, saboteur):
 
 def test_a_refresh_is_answered_and_keeps_the_variables_whichever_step_fails(nb, saboteur):
     nb.ok("x = 0")
-    steps = saboteur.steps_of(lambda: nb.ok("%safe refresh"), "recovery", "front.answers", "processes")
+    steps = saboteur.steps_of(lambda: nb.ok("%safe refresh"), "recovery", "front.answers", "snapshots")
     assert len(steps) > 15
     for number, step in enumerate(steps):
         nb.ok(f"x = {number}")
@@ -65,7 +65,7 @@ def test_a_refresh_is_answered_and_keeps_the_variables_whichever_step_fails(nb, 
     assert eventually(lambda: len(nb.family()) == 3)
 
 
-@pytest.mark.parametrize("step", ["changeovers:Changeovers._start_fresh", "starter:Starter.order_start"])
+@pytest.mark.parametrize("step", ["switch:Switch._start_fresh", "workers:Workers.order_start"])
 def test_a_start_that_fails_is_tried_again_by_a_cell(saboteur, open_notebook, step):
     saboteur.strike(f"recovery.{step}")
     nb = open_notebook(kernel="saboteur")

@@ -14,8 +14,8 @@ from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import InsideCell
 from safe_torch.protocol.link import LinkToSupervisor, descriptor_pair
 from safe_torch.supervisor.processes.process import Process
-from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
-from safe_torch.supervisor.processes.timeline import Timeline
+from safe_torch.supervisor.snapshots.store import SnapshotStore
+from safe_torch.supervisor.snapshots.timeline import Timeline
 
 
 class Reaper:
@@ -32,7 +32,8 @@ class Snapshots(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.runner, self.reaper, self.timeline = asyncio.Runner(), Reaper(), Timeline()
-        self.store = SnapshotStore(self.reaper, self.timeline, timeout=30)
+        self.store = SnapshotStore(self.reaper, self.timeline, timeout=30, undo_bytes=0)
+        self.timeline.cell_began(0)
         ours, theirs = descriptor_pair()
         self.worker, self.workers_end = self.on_loop(Process, ours, self.reaper), LinkToSupervisor(theirs)
         self.counts, self.ids = itertools.count(1), map(str, itertools.count())
@@ -44,7 +45,7 @@ class Snapshots(RuleBasedStateMachine):
     def on_loop(self, function, *arguments):
         async def call():
             result = function(*arguments)
-            await self.store.settled()
+            await self.store.wait_for_pending()
             await asyncio.sleep(0)
             return result
 
@@ -87,7 +88,7 @@ class Snapshots(RuleBasedStateMachine):
     @rule()
     def roll_back(self):
         if snapshot := self.store.current:
-            self.store.returned_to(snapshot)
+            self.on_loop(self.store.switched_to, snapshot, False)
             self.cells = list(self.made[snapshot.process.pid][2])
 
     @invariant()

@@ -4,11 +4,12 @@ Events go through the journal, in order with the worker's output. Orders and rep
 """
 
 import json
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 
-from safe_torch.protocol.checkpoints import CheckpointSkipped, InsideCell
+from safe_torch.base.incident import Incident
+from safe_torch.protocol.checkpoints import CheckpointSkipped, InsideCell, Progress
 from safe_torch.protocol.files import Children, OpenFilesAtExit
 from safe_torch.protocol.gpu import GpuCopies
 from safe_torch.protocol.moves import MoveOrder, MoveReply
@@ -61,7 +62,11 @@ class AfterCell(Tagged, frozen=True):
     pass
 
 
-Point = AfterCell | InsideCell
+class AtFailure(Tagged, frozen=True):
+    pass
+
+
+Point = AfterCell | InsideCell | AtFailure
 
 
 class SnapshotTaken(Tagged, frozen=True):
@@ -71,25 +76,42 @@ class SnapshotTaken(Tagged, frozen=True):
     variables: list[str]
     began: float = 0.0  # by the clock of files
     thread_clocks: dict[int, int | None] = {}  # the CPU time of each of the user's Python threads, if it was at rest
-    lost_threads: list[str] = []  # the user's Python threads that it could not keep
+    threads: list[str] = []  # their names
+    lost_threads: list[str] = []  # those that it could not keep
     why_threads_are_lost: str = ""  # if this system can keep none
     unforkable: list[str] = []  # libraries that would miss a native thread which it could not keep
     uses_gpu: bool = False
     gpu: GpuCopies | None = None
 
 
-class ChangeRequested(Tagged, frozen=True):
-    """The running cell has asked for a refresh or a rescue."""
+class SwitchRequested(Tagged, frozen=True):
+    """By the running cell, whose answer must now wait for the outcome."""
 
 
-class RefreshReady(Tagged, frozen=True):
-    """The worker now waits to be ended, or told to stay."""
-
-    failure: str
+Action = Literal["refresh", "rescue", "rescue --at-crash", "undo"]
 
 
-class RescueReady(Tagged, frozen=True):
-    """As RefreshReady."""
+class SwitchReady(Tagged, frozen=True):
+    """That cell has ended. The worker now waits to be ended, or told to stay."""
+
+    action: Action
+    why_no_snapshot: str  # where the action needs a new one
+    pool_workers: list[int]
+    threads: list[str]  # the user's Python threads
+
+
+class VariablesChanged(Tagged, frozen=True):
+    """By `%safe`, so the running cell can be undone like any other."""
+
+
+class SecretsSet(Tagged, frozen=True):
+    """In the worker's environment, so that reports can mask them."""
+
+    values: list[str]
+
+
+class AddToReport(Tagged, frozen=True):
+    lines: list[str]  # of Markdown
 
 
 class Leaving(Tagged, frozen=True):
@@ -122,9 +144,11 @@ Event = (
     | SnapshotSkipped
     | CheckpointSkipped
     | SnapshotTaken
-    | ChangeRequested
-    | RefreshReady
-    | RescueReady
+    | SwitchRequested
+    | SwitchReady
+    | VariablesChanged
+    | SecretsSet
+    | AddToReport
     | Leaving
     | ShowStatus
     | ShowReport
@@ -152,6 +176,8 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     gpu_copy_seconds: float
     memory_limit: int
     proc_self: str
+    recovery_seconds: float
+    autosave_seconds: float
 
 
 class Start(Tagged, frozen=True):
@@ -181,6 +207,9 @@ class Blame(msgspec.Struct, frozen=True):
     knows_what_ran: bool = False
 
 
+Occasion = Literal["failure", "rescue", "undo"]
+
+
 class Promote(Tagged, frozen=True):
     """To a snapshot's copy, with its journal."""
 
@@ -188,6 +217,23 @@ class Promote(Tagged, frozen=True):
     touched_comms: list[str]
     blame: Blame
     files_at_exit: OpenFilesAtExit
+    occasion: Occasion
+    present_worker: int = 0  # if one still lives, with its locks and ports
+
+
+class Work(Tagged, frozen=True):
+    """To a throwaway copy, with the connection on which the worker will give it a job."""
+
+
+class CopyGranted(Tagged, frozen=True):
+    pid: int
+    as_of: str  # follows "as they were"
+    warnings: list[str]  # sentences on how far its variables can be trusted
+    incident: Incident | None
+
+
+class CopyRefused(Tagged, frozen=True):
+    reason: str  # empty if the worker itself has what was asked for
 
 
 class Stay(Tagged, frozen=True):
@@ -203,7 +249,7 @@ class Ask(Tagged, frozen=True):
     question: Question
 
 
-Order = Start | Copy | Promote | MoveOrder | Stay | ReplaceSnapshot | Ask
+Order = Start | Copy | Promote | Work | CopyGranted | CopyRefused | MoveOrder | Stay | ReplaceSnapshot | Ask
 
 # Replies
 
@@ -219,9 +265,19 @@ class SnapshotLink(Tagged, frozen=True):
     id: str
 
 
+# "rescue" is the failure or else its checkpoint, and "debug" is the failure unless an exception has followed it.
+Source = Literal["latest", "failure", "rescue", "debug"]
+
+
+class CopyWanted(Tagged, frozen=True):
+    """From the worker, with a link for the answer and the copy's end of a connection. It lives as the link does."""
+
+    source: Source
+
+
 class Dormant(Tagged, frozen=True):
     pid: int
-    counters: list[tuple[str, int]] = []  # of the loops round a checkpoint
+    progress: Progress = Progress()  # of the loops round a checkpoint
 
 
 class Listening(Tagged, frozen=True):
@@ -233,13 +289,15 @@ class Ready(Tagged, frozen=True):
     not_restored: list[str] = []
     notes: list[str] = []
     children: Children = Children()
+    files_set_back: list[str] = []
+    debugs_failures: bool = False  # %pdb is on
 
 
 class Failed(Tagged, frozen=True):
     reason: str
 
 
-Reply = Answer | SnapshotLink | Dormant | Listening | Ready | Failed | MoveReply
+Reply = Answer | SnapshotLink | CopyWanted | Dormant | Listening | Ready | Failed | MoveReply
 
 Message = Event | Order | Reply
 

@@ -10,8 +10,9 @@ import time
 
 import zmq
 
-from safe_torch.base import errors
+from safe_torch.base import errors, secrets
 from safe_torch.base.settings import load_settings
+from safe_torch.report.parts import ERROR_NAMES
 from safe_torch.supervisor.front.answers import Answers
 from safe_torch.supervisor.front.debug_session import DebugSession
 from safe_torch.supervisor.front.intake import Intake
@@ -25,23 +26,27 @@ from safe_torch.supervisor.front.screen import Screen
 from safe_torch.supervisor.front.stop_offer import StopOffer
 from safe_torch.supervisor.lifecycle import Failure, Lifecycle
 from safe_torch.supervisor.processes.process import Reaper
-from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
 from safe_torch.supervisor.processes.spawning import Spawned, Spawner
-from safe_torch.supervisor.processes.timeline import Timeline
-from safe_torch.supervisor.recovery.changeovers import Changeovers
+from safe_torch.supervisor.recovery.after_failure import Recovery
 from safe_torch.supervisor.recovery.examination import Examiner
 from safe_torch.supervisor.recovery.exit_watch import ExitWatch
 from safe_torch.supervisor.recovery.gpu_fetch import GpuFetcher
-from safe_torch.supervisor.recovery.move import Mover
+from safe_torch.supervisor.recovery.lending import Lender
+from safe_torch.supervisor.recovery.move import Move
+from safe_torch.supervisor.recovery.offer import RescueOffer
+from safe_torch.supervisor.recovery.on_request import RequestedSwitches
 from safe_torch.supervisor.recovery.orphans import Orphans
-from safe_torch.supervisor.recovery.rescue import RescueOffer
+from safe_torch.supervisor.recovery.routes import Routes
 from safe_torch.supervisor.recovery.shutdown import Shutdown
-from safe_torch.supervisor.recovery.starter import Starter
-from safe_torch.supervisor.recovery.succession import Succession
+from safe_torch.supervisor.recovery.switch import Switch
+from safe_torch.supervisor.recovery.workers import Workers
 from safe_torch.supervisor.reporting.inspector import Inspector
 from safe_torch.supervisor.reporting.notes import Notes
 from safe_torch.supervisor.reporting.reporter import Reporter
 from safe_torch.supervisor.reporting.status import Status
+from safe_torch.supervisor.snapshots.sizes import UndoSizes
+from safe_torch.supervisor.snapshots.store import SnapshotStore
+from safe_torch.supervisor.snapshots.timeline import Timeline
 from safe_torch.supervisor.tasks import Hook, Tasks
 from safe_torch.supervisor.watch.checkpoint_clock import CheckpointClock
 from safe_torch.supervisor.watch.child_watch import ChildWatch
@@ -58,7 +63,9 @@ from safe_torch.supervisor.worker_events import WorkerEvents
 
 
 def serve(arguments: list[str], spawner: Spawner, first_worker: Spawned) -> int:
-    logging.basicConfig(format="[Safe Torch] %(levelname)s | %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(secrets.MaskingFormatter("[Safe Torch] %(levelname)s | %(message)s"))
+    logging.basicConfig(handlers=[handler])
 
     async def run() -> int:
         try:
@@ -82,7 +89,9 @@ class Supervisor:
         self.error_log = os.path.join(os.path.abspath(os.path.expanduser(self.settings.report_dir)), name)
         errors.log_to(self.error_log)
         self.lifecycle, self.reaper, self.timeline = Lifecycle(), Reaper(), Timeline()
-        self.store = SnapshotStore(self.reaper, self.timeline, self.settings.recovery_seconds)
+        self.store = SnapshotStore(
+            self.reaper, self.timeline, self.settings.recovery_seconds, self.settings.undo_memory
+        )
         self.on_failure: Hook[[Failure]] = Hook()
         self._build_front(connection, ports, spawner)
         self._build_reporting(problems)
@@ -91,7 +100,7 @@ class Supervisor:
         self._join()
 
     async def run(self) -> int:
-        self.changeovers.start()
+        self.switch.start()
         self.tasks.start(self.shutdown.watch_jupyter())
         self.tasks.keep_watch("crashes", self.crash_watch.look)
         if self.settings.use_proc:
@@ -148,13 +157,14 @@ class Supervisor:
             store,
             self.memory_guard.has_room_for,
             is_debugging,
+            is_interval_chosen="checkpoint_seconds" in settings.chosen,
         )
         self.child_watch = children
 
     def _build_recovery(self, connection: Connection, spawner: Spawner, first_worker: Spawned) -> None:
         settings, lifecycle, ledger, notebook = self.settings, self.lifecycle, self.ledger, self.notebook
         store, relay, guard = self.store, self.relay, self.memory_guard
-        starter = Starter(
+        workers = Workers(
             settings, connection, spawner, self.reaper, notebook, self.timeline, store, self.error_log, first_worker
         )
         timeout, orphans = settings.recovery_seconds, Orphans(self.reaper, settings.use_proc)
@@ -162,42 +172,45 @@ class Supervisor:
         examiner = Examiner(
             settings.use_proc, ledger, relay, notebook, self.inspector, guard, take_dump, fetcher.from_parked
         )
-        self.mover = Mover(
-            timeout, ledger, relay, self.notices, store, starter, orphans, fetcher, guard.no_room_for_a_copy_of
+        self.move = Move(
+            timeout, ledger, relay, self.notices, store, workers, orphans, fetcher, guard.no_room_for_a_copy_of
         )
-        succession = Succession(store, notebook, starter, self.mover, orphans)
-        self.offer = RescueOffer(
-            settings.checkpoint_seconds,
-            store,
-            self.timeline,
-            notebook,
-            self.notices,
-            self.tasks,
-            lambda: self.checkpoint_clock.why_none,
+        routes, answers = Routes(store, workers, self.move, orphans), self.answers
+        self.offer = RescueOffer(store, self.timeline, notebook, self.notices, self._why_no_checkpoint)
+        self.lender = Lender(store, self.offer, self.tasks, relay.pump)
+        self.recovery = Recovery(routes, examiner.examine, notebook, self.offer, self.reporter, answers)
+        self.on_request = RequestedSwitches(routes, self.timeline, notebook, self.offer, answers)
+        self.switch = Switch(
+            lifecycle, self.tasks, relay, answers, routes, self.debug_session.replay, self.recovery.report_failed_start
         )
-        self.changeovers = Changeovers(
-            lifecycle,
-            self.tasks,
-            relay,
-            self.answers,
-            self.debug_session,
-            notebook,
-            self.reporter,
-            store,
-            starter,
-            succession,
-            self.offer,
-            examiner.examine,
-        )
+        workers.on_copy_wanted.add(self.lender.lend)
         exit_watch = ExitWatch(settings.use_proc, self.inspector, self.reporter, examiner.examine)
         self.shutdown = Shutdown(
-            lifecycle, ledger, self.reaper, relay, self.answers, store, starter, exit_watch, self.changeovers.abandon
+            lifecycle, ledger, self.reaper, relay, answers, store, workers, exit_watch, self.switch.abandon
         )
+
+    def _why_no_checkpoint(self) -> str:
+        interval = self.settings.checkpoint_seconds
+        if not self.store.is_on:
+            return self.store.why_none
+        if not interval:
+            return "checkpoints are turned off (SafeTorch.checkpoint_seconds)"
+        young = f"the cell had run for less than {interval:g} s (SafeTorch.checkpoint_seconds)"
+        return self.checkpoint_clock.why_none or young
+
+    def _recover(self, failure: Failure) -> None:
+        self.switch.from_failed_worker(ERROR_NAMES[failure.kind], functools.partial(self.recovery.run, failure))
 
     def _join(self) -> None:
         relay, intake = self.relay, self.intake
         status = Status(
-            self.store, self.notices, self.error_log, self.offer.status, self.memory_guard.status, self.reporter.status
+            self.store,
+            self.notices,
+            self.error_log,
+            self.offer.status,
+            self.checkpoint_clock.status,
+            self.memory_guard.status,
+            self.reporter.status,
         )
         events = WorkerEvents(
             self.notebook,
@@ -206,7 +219,8 @@ class Supervisor:
             self.store,
             self.notes,
             status,
-            self.changeovers,
+            self.switch,
+            self.on_request,
             self.shutdown,
             self.checkpoint_clock,
         )
@@ -215,7 +229,7 @@ class Supervisor:
         intake.on_typed.add(self.screen.typed)
         self.publisher.on_publishing.add(self.screen.note)
         intake.on_shutdown.add(self.shutdown.requested)
-        intake.on_worker_needed.add(self.changeovers.start)
+        intake.on_worker_needed.add(self.switch.start)
         relay.on_event.add(events.handle, GpuWatch(self.notices).note_event)
         relay.on_cell_began.add(
             self.notebook.cell_began,
@@ -237,9 +251,13 @@ class Supervisor:
         relay.on_native_text.add(self.crash_watch.note_native_text)
         self.store.on_loss.add(self.snapshot_watch.note_loss, self.offer.note_loss, self.checkpoint_clock.note_loss)
         rewrites = Rewrites(self.lifecycle, self.ledger, self.store, self.tasks, self.memory_guard.has_room_for)
-        self.store.on_replacing.add(rewrites.compare)
-        self.store.on_added.add(self.checkpoint_clock.note_snapshot, self.offer.note_snapshot)
-        self.notebook.on_cell_ended.add(self.offer.cell_ended)
-        self.stop_button.on_press.add(self.mover.cancel)
-        self.on_failure.add(self.changeovers.recover)
-        self.changeovers.on_serving.add(lambda _: intake.send_waiting(), self.crash_watch.follow)
+        sizes = UndoSizes(self.store, self.tasks, self.settings.undo_memory, self.memory_guard.family)
+        self.store.on_added.add(
+            self.checkpoint_clock.note_snapshot, self.offer.note_snapshot, rewrites.compare, sizes.note_snapshot
+        )
+        self.notebook.on_cell_raised.add(self.offer.cell_raised)
+        self.notebook.on_cell_over.add(self.store.apply_retention)
+        relay.on_exception.add(lambda *_: self.offer.note_exception())
+        self.stop_button.on_press.add(self.move.cancel)
+        self.on_failure.add(self._recover)
+        self.switch.on_serving.add(lambda _: intake.send_waiting(), self.crash_watch.follow)

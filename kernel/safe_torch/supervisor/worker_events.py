@@ -1,22 +1,24 @@
 """Hands each event in the worker's journal to the part that it concerns."""
 
+import functools
 import json
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import assert_never
 
+from safe_torch.base import secrets
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import CheckpointSkipped
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.relay import Relay
-from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
-from safe_torch.supervisor.recovery.changeovers import Changeovers
+from safe_torch.supervisor.recovery.on_request import RequestedSwitches
 from safe_torch.supervisor.recovery.shutdown import Shutdown
+from safe_torch.supervisor.recovery.switch import Switch
 from safe_torch.supervisor.reporting.notes import Notes
 from safe_torch.supervisor.reporting.status import Status
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 from safe_torch.supervisor.tasks import internal_error
 from safe_torch.supervisor.watch.checkpoint_clock import CheckpointClock
 
@@ -29,7 +31,8 @@ class WorkerEvents:
     store: SnapshotStore
     notes: Notes
     status: Status
-    changeovers: Changeovers
+    switch: Switch
+    on_request: RequestedSwitches
     shutdown: Shutdown
     checkpoint_clock: CheckpointClock
 
@@ -57,12 +60,16 @@ class WorkerEvents:
             case messages.SnapshotTaken():
                 worker.forking_since = None
                 self.store.add(event, worker.process)
-            case messages.ChangeRequested():
+            case messages.SwitchRequested():
                 self.ledger.withhold_main_cell()
-            case messages.RefreshReady(failure):
-                self._begin_change(worker, lambda: self.changeovers.refresh(failure))
-            case messages.RescueReady():
-                self._begin_change(worker, self.changeovers.rescue)
+            case messages.SwitchReady():
+                self._begin_switch(worker, event)
+            case messages.VariablesChanged():
+                self.notebook.magic_changed_variables()
+            case messages.SecretsSet(values):
+                secrets.learn(values)
+            case messages.AddToReport(lines):
+                self.notes.add_to_report(lines)
             case messages.Leaving():
                 worker.is_leaving = True
                 self.shutdown.worker_leaves()
@@ -77,9 +84,9 @@ class WorkerEvents:
             case _:
                 assert_never(event)
 
-    def _begin_change(self, worker: WorkerHandle, begin: Callable[[], None]) -> None:
+    def _begin_switch(self, worker: WorkerHandle, request: messages.SwitchReady) -> None:
         """The worker asks only once and then waits, so it must be answered even after an error of our own."""
         try:
-            begin()
+            self.switch.from_healthy_worker(functools.partial(self.on_request.run, request))
         except Exception as error:
-            self.changeovers.decline(worker, internal_error(error))
+            self.switch.decline(worker, internal_error(error))

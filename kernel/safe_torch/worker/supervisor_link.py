@@ -8,7 +8,9 @@ from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.protocol.messages import SessionInfo
 from safe_torch.worker.kernel.output import OutputWriter
 
-_OOM_PREFERENCE = 500  # half the machine's memory: enough to be picked before a snapshot of the same size
+# A thousandth of the memory. It only has to break the tie with a snapshot of the same size, and more would have a
+# healthy kernel killed in place of a greedy neighbour.
+_OOM_PREFERENCE = 1
 
 
 class SupervisorLink:

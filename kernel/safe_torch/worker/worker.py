@@ -4,15 +4,19 @@ import asyncio
 import atexit
 import contextlib
 import faulthandler
+import gc
 import os
-import queue
 import selectors
+import sys
 import threading
-from typing import Any
+import traceback
+from types import FrameType
+from typing import Any, NoReturn
 
-from IPython.core.error import UsageError
+import msgspec
 
-from safe_torch.base import errors, procfs
+from safe_torch.base import errors, procfs, secrets
+from safe_torch.base.linux import signals_blocked
 from safe_torch.examine import children, faults
 from safe_torch.forking import gil
 from safe_torch.forking.fork import best_forker
@@ -21,18 +25,21 @@ from safe_torch.protocol.checkpoints import SeekCheckpoint
 from safe_torch.protocol.files import Children
 from safe_torch.protocol.handles import RELAY_IDENTITY, Handles
 from safe_torch.protocol.link import LinkToSupervisor
+from safe_torch.worker import post_mortem
 from safe_torch.worker.agent import Agent, Instruction
 from safe_torch.worker.checkpoint.checkpoints import Checkpoints
 from safe_torch.worker.descriptors.descriptors import StandardStreams
-from safe_torch.worker.kernel import internals, output, shell_hooks
+from safe_torch.worker.kernel import internals, magic, output, shell_hooks
 from safe_torch.worker.kernel.app import WorkerApp
-from safe_torch.worker.kernel.magic import Change
 from safe_torch.worker.kernel.origins import Origins
+from safe_torch.worker.services import Services
+from safe_torch.worker.snapshot import copies
 from safe_torch.worker.snapshot.dormant import ReceivedOrder, ending_on_failure
 from safe_torch.worker.snapshot.gpu import GpuKeeper
 from safe_torch.worker.snapshot.schedule import Schedule
 from safe_torch.worker.snapshot.taking import Taker
 from safe_torch.worker.supervisor_link import SupervisorLink
+from safe_torch.worker.switching import SwitchRequests
 
 
 class Worker:
@@ -44,8 +51,6 @@ class Worker:
         # A fork shares epoll's state with the snapshot; poll has none.
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         self._streams = StandardStreams([0, 1, 2, *writer.stream_descriptors.values()])
-        self._after_change: queue.SimpleQueue[messages.Stay | moves.Leave] = queue.SimpleQueue()
-        self._requested: Change | None = None
 
     def run(self) -> None:
         lasting_descriptors = procfs.own_descriptors() - {self._handles.link}
@@ -54,6 +59,7 @@ class Worker:
         self._settings = settings = order.settings
         errors.log_to(order.error_log)
         self._supervisor_link.tie(link, order.session_info, journal)
+        secrets.watch_environment(lambda values: self._writer.write_event(messages.SecretsSet(values)))
         asyncio.set_event_loop(self._loop)
         output.unbuffer_native_output()
         internals.pin_cell_folder(order.cell_folder)
@@ -65,22 +71,59 @@ class Worker:
         self._snapshots = Schedule(app, self._loop, self._writer, settings, self._taker, self._obey)
         self._gpu.on_finished = self._snapshots.replace_soon
         self._checkpoints = Checkpoints(app.shell, self._loop, self._writer, self._snapshots.take_checkpoint)
-        shell_hooks.install(app.shell, self._writer, self._request_change, self._checkpoints.before_statement)
+        self._taker.read_progress = self._checkpoints.progress
+        self._switch = SwitchRequests(
+            app.shell, self._supervisor_link, self._snapshots, self._gpu.copies, settings.use_proc
+        )
+        shell_hooks.install(app.shell, self._writer, self._checkpoints.before_statement)
+        self._install_magic()
         internals.adapt(app.kernel, self._dispatch)
         if order.awaits_move:
             from safe_torch.worker.snapshot import move
 
             move.receive(link, app.shell, self._origins)
-        self._loop.call_soon(self._finish_starting)
+        self._loop.call_soon(self._finish_starting, order.awaits_move)
         app.start()
         self._leave()
 
-    def _finish_starting(self) -> None:
+    def _install_magic(self) -> None:
+        shell, tell, request = self._app.shell, self._writer.write_event, self._switch.request
+        throwaways = copies.Copies(self._supervisor_link)
+        services = Services(
+            shell, self._loop, self._writer, self._settings, self._origins, self._gpu.copies, throwaways
+        )
+        subcommands = [
+            magic.with_flags(
+                "status", "What is protected and kept, and the last failure.", lambda: tell(messages.ShowStatus())
+            ),
+            magic.with_flags(
+                "report",
+                "The last report again, or as a bug report to paste.",
+                lambda markdown: tell(messages.ShowReport(markdown)),
+                "--markdown",
+            ),
+            post_mortem.install(services, request, lambda: self._checkpoints.rescued_frames),
+            magic.with_flags(
+                "undo", "Put the variables back as they were before the last cell.", lambda: request("undo")
+            ),
+            magic.with_flags("refresh", "When this cell ends, move to a fresh process.", lambda: request("refresh")),
+        ]
+        magic.install(shell, subcommands, lambda: tell(messages.VariablesChanged()))
+
+    def _finish_starting(self, has_variables: bool) -> None:
         self._open_for_requests()
         self._gil = gil.locate() if self._settings.use_proc else None
         self._taker.forker = best_forker(self._gil)
-        self._supervisor_link.link.send(messages.Ready(self._gil))
         self._snapshots.begin()
+        self._say_ready(messages.Ready(self._gil), has_new_state=has_variables)
+
+    def _say_ready(self, ready: messages.Ready, has_new_state: bool) -> None:
+        """State that no snapshot holds gets one first, so that a death just afterwards cannot lose it."""
+        identity = self._supervisor_link.identity
+        if has_new_state:
+            self._snapshots.take_now()
+        if identity == self._supervisor_link.identity:  # else this is a copy of that snapshot, which has said so
+            self._supervisor_link.link.send(msgspec.structs.replace(ready, debugs_failures=self._app.shell.call_pdb))
 
     def _open_for_requests(self) -> None:
         session_info = self._supervisor_link.session_info
@@ -93,30 +136,43 @@ class Worker:
         """On the agent's thread."""
         match order:
             case messages.Stay() | moves.Leave():
-                self._after_change.put(order)
+                self._switch.verdicts.put(order)
             case messages.ReplaceSnapshot():
                 self._snapshots.replace_soon()
             case SeekCheckpoint():
                 self._checkpoints.seek(order)
 
-    def _obey(self, received_order: ReceivedOrder) -> None:
+    def _obey(self, received_order: ReceivedOrder, failed_frames: list[FrameType] | None = None) -> None:
         """In a snapshot's copy. It returns only if the copy has become the worker, or has a cell to leave."""
         from safe_torch.forking.reviving import Revival
+        from safe_torch.worker import fixups
+        from safe_torch.worker.descriptors import restoring
 
         fork_state, link, order, (descriptor,) = received_order
         revival = Revival(self._taker.forker, fork_state.threads, fork_state.uses_gpu)
+        if isinstance(order, messages.Work):
+            if failed_frames is None and self._checkpoints.is_in_cell:
+                failed_frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+            restoring.for_a_sender(fork_state.descriptors, None)
+            fixups.apply(
+                fork_state.for_fixups, fixups.RestoreContext.of(fork_state.descriptors, revival, []), for_a_move=True
+            )
+            revival.for_a_move()
+            copies.do_job(descriptor, self._app.shell, failed_frames or [], self._gpu.copies)
         if isinstance(order, moves.Send):
             from safe_torch.worker.snapshot import move
 
             sender = move.Sender(link, descriptor, order, self._app.shell, self._origins, self._gpu.copies)
             sender.prepare(fork_state, revival)
+            if failed_frames is not None:
+                sender.send()
             self._checkpoints.after_leaving = sender.send
             sender.send_unless_the_cell_must_end_first(self._checkpoints.can_unwind_cell, self._checkpoints.cell_awaits)
             return
         from safe_torch.worker.snapshot.promotion import promote
 
         assert isinstance(order, messages.Promote)
-        self._requested = None
+        self._switch.requested = None
         self._supervisor_link.tie(link, order.session_info, descriptor)
         self._app.link, self._app.socket_folder = link, order.session_info.socket_folder
         is_rescue = self._checkpoints.is_in_cell
@@ -128,17 +184,33 @@ class Worker:
         ends = Children(sorted(context.children_to_end), sorted(context.children_named))
         self._ready = messages.Ready(self._gil, context.not_restored, context.notes, ends)
         if not is_rescue:
-            link.send(self._ready)
+            self._say_ready(self._ready, has_new_state=False)
+
+    def _keep_failed_copy(self, link: int, frames: list[FrameType]) -> NoReturn:
+        """In the bare copy of a failed worker, on the agent's thread."""
+        try:
+            gc.disable()  # a finaliser could write to a file, and the heap may be damaged
+            with signals_blocked():
+                received_order = self._taker.stay_dormant(link)
+                with ending_on_failure(received_order.link):
+                    self._obey(received_order, frames)
+        except Exception as error:
+            errors.log_error("keeping a copy of the failed process", error)
+        finally:
+            os._exit(1)
 
     async def _finish_rescue(self) -> None:
         """The checkpoint's cell has been left. Only now is this process fit to replace the present kernel."""
-        identity, session_info = self._supervisor_link.identity, self._supervisor_link.session_info
+        session_info = self._supervisor_link.session_info
         with ending_on_failure(self._supervisor_link.link):
             await self._checkpoints.finish_leaving()
             internals.record_missed_cells(self._app.shell, session_info.missed_cells, session_info.next_count)
-        self._snapshots.take()
-        if identity == self._supervisor_link.identity:
-            self._supervisor_link.link.send(self._ready)
+            notes = [
+                *self._checkpoints.leaving_notes,
+                *post_mortem.locals_in_words(self._app.shell, self._checkpoints.rescued_frames),
+                *self._ready.notes,
+            ]
+        self._say_ready(msgspec.structs.replace(self._ready, notes=notes), has_new_state=True)
 
     def _arm(self) -> None:
         if self._settings.use_proc and procfs.shows_signal_masks():
@@ -187,10 +259,8 @@ class Worker:
             self._origins.note_cell()
         if on_main_thread and self._checkpoints.departure:
             await self._finish_rescue()
-        elif on_main_thread and self._requested == "rescue":
-            self._make_way_for_rescue()
-        elif on_main_thread and self._requested == "refresh":
-            self._offer_state_for_refresh()
+        elif on_main_thread and self._switch.requested:
+            self._switch.make_way()
         else:
             self._snapshots.after_request(is_cell and on_main_thread)
         return None
@@ -199,38 +269,6 @@ class Worker:
         """The fork copied requests that were waiting. The supervisor has answered or will resend them."""
         sender = frames[0].bytes
         return sender.startswith(RELAY_IDENTITY) and sender != self._supervisor_link.identity
-
-    def _request_change(self, change: Change) -> None:
-        if not self._settings.use_proc:
-            raise UsageError(f"%safe {change} needs Linux's /proc (SafeTorch.use_proc).")
-        if threading.current_thread() is not threading.main_thread():
-            raise UsageError(f"%safe {change} works only in the main shell, not in a subshell or a thread.")
-        self._requested = change
-        self._writer.write_event(messages.ChangeRequested())
-
-    def _make_way_for_rescue(self) -> None:
-        self._requested = None
-        self._after_change = queue.SimpleQueue()
-        self._app.shell.history_manager.writeout_cache()  # before the checkpoint adds the same cells
-        self._writer.write_event(messages.RescueReady())
-        self._stay_or_leave()
-        self._snapshots.after_request(was_cell=True)
-
-    def _offer_state_for_refresh(self) -> None:
-        self._requested = None
-        identity = self._supervisor_link.identity
-        self._after_change = queue.SimpleQueue()
-        failure = self._snapshots.take(flush_files=True)
-        if identity == self._supervisor_link.identity:
-            self._writer.write_event(messages.RefreshReady(failure))
-            self._stay_or_leave()
-
-    def _stay_or_leave(self) -> None:
-        """Returns only if the change has failed."""
-        if isinstance(order := self._after_change.get(), moves.Leave):
-            from safe_torch.worker.snapshot import move
-
-            move.leave(self._app.shell, order)
 
     def _leave(self) -> None:
         self._writer.write_event(messages.Leaving())

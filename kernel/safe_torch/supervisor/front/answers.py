@@ -77,7 +77,7 @@ class Answers:
     def refuse(self, request: Request, reason: str) -> None:
         self._fail(request, {"ename": "RuntimeError", "evalue": reason, "traceback": [reason]})
 
-    def after_failure(self, report: Report) -> None:
+    def after_failure(self, report: Report, then_debug: bool) -> None:
         interrupted = self._interrupted()
         if report.incident.kind == "forced_stop" and (unstarted := self._ledger.awaited()) and not interrupted:
             interrupted = [unstarted]
@@ -91,9 +91,10 @@ class Answers:
         # Callbacks first: the idle status that ends one also ends its Output widget's capture.
         near_widgets = [self._show_near_widget(report, request) for request in interrupted if request.comm_id]
         for request in interrupted:
-            self._fail(request, report.error, report)
+            can_debug = request in cells and request.subshell is None and request.content.get("allow_stdin")
+            self._fail(request, report.error, report, then_debug=then_debug and bool(can_debug))
         self._notices.show_in_next_cell(report, cells, was_near=any(near_widgets))
-        self._settle_queue(cells)
+        self._abort_queued(cells)
 
     def _show_near_widget(self, report: Report, callback: Request) -> bool:
         callback.end_notices()
@@ -109,7 +110,7 @@ class Answers:
         for request in interrupted:
             self._fail(request, {"ename": error_name, "evalue": lines[0], "traceback": lines})
         self._notices.tell_in_next_cell([f"Safe Torch: {lines[0]}", *lines[1:]], cells)
-        self._settle_queue(cells)
+        self._abort_queued(cells)
 
     def after_withheld_cell(self, lines: list[str], has_new_worker: bool) -> None:
         cell = next((request for request in self._ledger if request.withheld is not None), None)
@@ -123,7 +124,7 @@ class Answers:
             cells = _unanswered_cells(interrupted)
             for request in interrupted:
                 self.refuse(request, "The kernel's process was replaced while this ran.")
-            self._settle_queue([cell, *cells] if cell and cell.failed else cells)
+            self._abort_queued([cell, *cells] if cell and cell.failed else cells)
 
     def has_cell_in_a_subshell(self) -> bool:
         return any(request.subshell for request in _unanswered_cells(self._interrupted()))
@@ -135,7 +136,7 @@ class Answers:
             if request.is_execute and self._ledger.get(request.id):
                 cells = _unanswered_cells([request])
                 self._fail(request, error, report)
-                self._settle_queue(cells)
+                self._abort_queued(cells)
 
     def while_broken(self) -> None:
         """Says enough for a front end to connect, so that a cell can show what is wrong."""
@@ -156,17 +157,17 @@ class Answers:
     def _interrupted(self) -> list[Request]:
         return [request for request in self._ledger.running() if not _can_be_repeated(request)]
 
-    def _settle_queue(self, failed_cells: list[Request]) -> None:
+    def _abort_queued(self, failed_cells: list[Request]) -> None:
         stopped_lanes = {cell.lane for cell in failed_cells if cell.stops_queue_on_error}
         for request in self._ledger:
-            if request.is_execute and request.lane in stopped_lanes:
+            if request.is_execute and request.lane in stopped_lanes and not request.final_reply:
                 self._begin(request)
                 self._notices.catch_up(request)  # another client's cell must say why it did not run
                 self.answer(request, {"status": "aborted"})
             else:
                 self._ledger.take_back(request)
 
-    def _fail(self, request: Request, error: Error, report: Report | None = None) -> None:
+    def _fail(self, request: Request, error: Error, report: Report | None = None, then_debug: bool = False) -> None:
         self._begin(request)
         self._screen.widgets.fail_bars(request.header)
         self._screen.widgets.end_captures(request.header)
@@ -175,7 +176,12 @@ class Answers:
             self._show_error(request, error, report)
             count = request.count or self._notebook.next_count - 1
             content |= {"execution_count": count, "user_expressions": {}, "payload": []}
-        self.answer(request, content)
+        if then_debug and not request.final_reply:
+            # As after an exception, the cell stays open. The next worker gets it again, with the debugger as its code.
+            request.final_reply = content
+            self._ledger.rewrite(request, {"code": "%debug", "silent": True, "store_history": False})
+        else:
+            self.answer(request, content)
 
     def _show_error(self, request: Request, error: Error, report: Report | None) -> None:
         if request.is_cell and request.count is None:

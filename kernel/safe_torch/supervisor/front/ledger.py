@@ -34,6 +34,7 @@ class Request:
     count: int | None = None  # its execution count, once announced
     input_request: dict[str, Any] | None = None  # the content of one that is unanswered
     withheld: list[tuple[str, list[bytes]]] | None = None  # its reply and idle, while its worker is replaced
+    final_reply: dict[str, Any] | None = None  # in place of the worker's, for a failed cell that is being debugged
     on_end: list[Callable[[], None]] = field(default_factory=list)  # called just before its idle
 
     @property
@@ -158,6 +159,12 @@ class Ledger:
         if self._running.get(request.lane) is request:
             del self._running[request.lane]
         request.sent, request.started = False, None
+
+    def rewrite(self, request: Request, changes: dict[str, Any]) -> None:
+        """Of what the worker will be sent. To us it stays the request that it was."""
+        split = request.frames.index(DELIMITER)
+        signed = [*request.frames[split + 2 : split + 5], json.dumps(request.content | changes).encode()]
+        request.frames = [*request.frames[: split + 1], self._sign(signed), *signed]
 
     def withhold_main_cell(self) -> None:
         """Its worker is to be replaced when it ends, and the outcome belongs in its output."""

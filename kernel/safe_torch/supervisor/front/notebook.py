@@ -1,13 +1,12 @@
 """What the supervisor remembers of the session, to name lines in a report and to brief the next worker."""
 
 import contextlib
-import functools
 from typing import Any, NamedTuple
 
 from safe_torch.base.incident import Frame
 from safe_torch.protocol.messages import CellCompiled, StatementBegan
 from safe_torch.supervisor.front.ledger import Request
-from safe_torch.supervisor.processes.timeline import RunningCell, Timeline
+from safe_torch.supervisor.snapshots.timeline import Timeline
 from safe_torch.supervisor.tasks import Hook
 
 _KEPT_CHARACTERS = 4 << 20
@@ -24,7 +23,9 @@ class _CellFile(NamedTuple):
 class Notebook:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self.on_cell_ended: Hook[[RunningCell]] = Hook()  # by itself, well or with an exception
+        self.on_cell_raised: Hook[[str]] = Hook()  # in the main shell, with the exception's name
+        self.on_cell_over: Hook[[]] = Hook()  # there, in whatever way
+        self._has_magic_changed_variables = False
         self.next_count = 1
         self.statement: Frame | None = None  # the top-level one that began last
         self.last_begun: Request | None = None
@@ -37,8 +38,8 @@ class Notebook:
         code, self.statement = request.content.get("code", ""), None
         self.last_begun = request
         if request.subshell is None:
-            self._timeline.running = RunningCell(request.count)
-            request.on_end.append(functools.partial(setattr, self._timeline, "running", None))
+            self._timeline.cell_began(request.count)
+            request.on_end += [self.on_cell_over, self._timeline.cell_is_over]  # the last runs first
         if request.number is not None:
             self.next_count = request.number + 1
             self._history[request.number] = code
@@ -47,13 +48,18 @@ class Notebook:
     def note_reply(self, request: Request, content: dict[str, Any]) -> None:
         if request.is_execute and "execution_count" in content:
             self.next_count = content["execution_count"] + 1
-            self._timeline.cell_finished(request.number)
-            if request.subshell is None and self._timeline.running:
-                self.on_cell_ended(self._timeline.running)
+            can_be_undone = self._has_magic_changed_variables or not self.has_only_our_magic(request.number or 0)
+            self._has_magic_changed_variables = False
+            self._timeline.cell_finished(request.number, can_be_undone)
+            if request.subshell is None and request.failed:
+                self.on_cell_raised(content.get("ename", ""))
         elif request.kind == "create_subshell_request" and not request.failed:
             self.subshells.append(content["subshell_id"])
         elif request.kind == "delete_subshell_request" and not request.failed:
             self.subshells.remove(request.content["subshell_id"])
+
+    def magic_changed_variables(self) -> None:
+        self._has_magic_changed_variables = True
 
     def note_finished(self, request: Request) -> None:
         if request.kind in ("comm_open", "comm_msg", "comm_close"):
@@ -86,7 +92,7 @@ class Notebook:
         return [(count, code) for count, code in self._history.items() if count > (last or 0)]
 
     def has_only_our_magic(self, count: int) -> bool:
-        """Such a cell changes no variable. False for a cell that is no longer remembered."""
+        """False for a cell that is no longer remembered."""
         lines = map(str.split, self._history.get(count, "").splitlines())
         return {words[0] for words in lines if words and not words[0].startswith("#")} == {"%safe"}
 

@@ -152,6 +152,9 @@ class Relay:
             request.input_request = content
             self._publisher.forward("stdin", frames)
             return
+        if request.final_reply:
+            self._publisher.reply(request, request.final_reply)
+            return
         request.failed = content.get("status", "ok") != "ok"
         self.on_reply(request, content)
         if request.withheld is not None:

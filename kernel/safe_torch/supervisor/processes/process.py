@@ -17,7 +17,7 @@ from safe_torch.protocol import messages, questions
 from safe_torch.protocol.link import LinkToProcess
 from safe_torch.protocol.messages import Order, Reply
 from safe_torch.protocol.tagged import AnsweredWith
-from safe_torch.supervisor.tasks import internal_error
+from safe_torch.supervisor.tasks import Hook, internal_error
 
 T = TypeVar("T")
 
@@ -148,6 +148,7 @@ class Process:
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._snapshot_links: dict[str, int] = {}  # they outlast the link, for the journal may still speak of them
         self._question_numbers = itertools.count()
+        self.on_copy_wanted: Hook[[messages.CopyWanted, int, int]] = Hook()
         self._listening = True
         self._poller = select.poll()
         self._poller.register(link, select.POLLIN)
@@ -245,6 +246,8 @@ class Process:
     def _deliver(self, reply: Reply, descriptors: list[int]) -> None:
         if isinstance(reply, messages.SnapshotLink):
             (self._snapshot_links[reply.id],) = descriptors
+        elif isinstance(reply, messages.CopyWanted):
+            self.on_copy_wanted(reply, *descriptors)
         elif not isinstance(reply, messages.Answer):
             self._inbox.put_nowait(reply)
         elif answer := self._answers.get(reply.number):

@@ -29,6 +29,8 @@ class WorkerHandle:
         self.thread_names: dict[int, str] = {process.pid: "MainThread"}
         self.kernel_threads: set[int] = set()
         self.has_served = False
+        self.debugs_failures = False  # %pdb was on when it started
+        self.files_set_back: list[str] = []  # by its promotion
         self.is_leaving = False  # its kernel loop has ended in the ordinary way
         self.forking_since: float | None = None
         self.files = OpenFiles()
@@ -66,6 +68,7 @@ class WorkerHandle:
     async def until_ready(self, seconds: float = math.inf) -> Ready:
         ready = await self.process.expect(Ready, seconds)
         self.gil = Gil(*ready.gil) if ready.gil else None
+        self.debugs_failures, self.files_set_back = ready.debugs_failures, ready.files_set_back
         return ready
 
     def send(self, channel: str, frames: list[bytes]) -> None:

@@ -18,10 +18,11 @@ from safe_torch.supervisor.front.relay import Relay
 from safe_torch.supervisor.lifecycle import Lifecycle, Phase, Trigger
 from safe_torch.supervisor.processes import group_signals
 from safe_torch.supervisor.processes.process import Reaper, end_all, is_gone, is_in_our_group, is_ours, send_signal
-from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.exit_watch import ExitWatch
-from safe_torch.supervisor.recovery.starter import Starter
+from safe_torch.supervisor.recovery.workers import Workers
+from safe_torch.supervisor.snapshots.snapshot import Use
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 from safe_torch.supervisor.tasks import log
 
 _AFTER_SIGTERM_SECONDS = 1.0
@@ -35,9 +36,9 @@ class Shutdown:
     relay: Relay
     answers: Answers
     store: SnapshotStore
-    starter: Starter
+    workers: Workers
     exit_watch: ExitWatch
-    abandon_changeover: Callable[[], Awaitable[WorkerHandle | None]]
+    abandon_switch: Callable[[], Awaitable[WorkerHandle | None]]
 
     def __post_init__(self) -> None:
         self._begun = asyncio.Event()
@@ -99,11 +100,11 @@ class Shutdown:
         await self._begun.wait()
         status = 0
         try:
-            if (healthy := await self.abandon_changeover()) and self._unsent:
+            if (healthy := await self.abandon_switch()) and self._unsent:
                 self._graceful = True
                 healthy.send(self._unsent.channel, self._unsent.frames)
-            snapshot = await self.store.settled()
-            self.store.drop(snapshot, "the kernel is shutting down")
+            await self.store.wait_for_pending()
+            self.store.give_up(Use.ROLLBACK, "the kernel is shutting down")
             if self._graceful and (worker := self.lifecycle.worker):
                 await self._see_out(worker)
                 status = max(worker.process.exited.result(), 0) if worker.process.exited.done() else 0
@@ -128,6 +129,6 @@ class Shutdown:
     async def _clean_up(self) -> None:
         for pid in self.reaper.ours:
             send_signal(pid, signal.SIGKILL)
-        await self.starter.end_all_but()
+        await self.workers.end_all_but()
         await end_all(filter(is_in_our_group, procfs.descendants(os.getpid())))
-        shutil.rmtree(self.starter.cell_folder, ignore_errors=True)
+        shutil.rmtree(self.workers.cell_folder, ignore_errors=True)

@@ -13,9 +13,9 @@ from safe_torch.base.linux import FILE_CLOCK_LAG
 from safe_torch.base.words import listed
 from safe_torch.protocol.questions import PathsInVariables
 from safe_torch.supervisor.front.notebook import Notebook
-from safe_torch.supervisor.processes.snapshot_store import Snapshot
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.file_search import Search
+from safe_torch.supervisor.snapshots.snapshot import Snapshot
 
 _STRING = re.compile(r"""(['"])([^'"\n]{1,300})\1""")
 _SECONDS_DURING_RECOVERY, _SECONDS_AFTER = 0.1, 0.03

@@ -5,7 +5,7 @@ import re
 import signal
 from typing import Any
 
-from safe_torch.base import parking, patterns
+from safe_torch.base import parking, patterns, secrets
 from safe_torch.base.incident import Incident
 from safe_torch.base.words import signal_in_words
 from safe_torch.report import full, text
@@ -46,11 +46,19 @@ class Notes:
         lines = [f"Safe Torch: the command's exit status stands for {signal_in_words(name)}. The kernel is unharmed."]
         self._notices.show(lines + [line for finding in findings[:1] for line in text.finding_lines(finding)])
 
+    def add_to_report(self, lines: list[str]) -> None:
+        home = os.path.expanduser("~").rstrip("/") + "/"
+        self._reporter.additions = [
+            "",
+            *(secrets.mask(line if home == "/" else line.replace(home, "~/")) for line in lines),
+        ]
+
     def show_last_report(self, markdown: bool) -> None:
         report, request = self._reporter.last, self._ledger.foreground()
         if report is None:
             self._notices.show(["There is no report: nothing has failed in this kernel."])
         elif markdown:
-            self._notices.show([full.as_markdown(report.incident, os.path.expanduser("~"))])
+            saved = full.as_markdown(self._reporter.last_as_saved or report.incident, os.path.expanduser("~"))
+            self._notices.show(["\n".join([saved, *self._reporter.additions])])
         elif request:
             self._notices.show_report(report, request)

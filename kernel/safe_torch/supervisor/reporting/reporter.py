@@ -1,11 +1,15 @@
 """Turns evidence into a finished report, and saves it."""
 
+import copy
+import dataclasses
 import datetime
 import os
 import platform
 import time
 
 from safe_torch import __version__
+from safe_torch.base import secrets
+from safe_torch.base.errors import log_error
 from safe_torch.base.incident import Finding, Incident
 from safe_torch.base.settings import SafeTorch
 from safe_torch.report import brief, parts
@@ -23,6 +27,8 @@ class Reporter:
         self._program = os.path.join(os.getcwd(), os.path.basename(os.environ.get("JPY_SESSION_NAME", "")))
         self.store = ReportStore(settings.report_dir, settings.max_reports, self._program)
         self.last: Report | None = None
+        self.last_as_saved: Incident | None = None  # without what only the notebook may show
+        self.additions: list[str] = []  # to the last report's Markdown
         self._looked_for_unseen = False
 
     def findings_for(self, incident: Incident, history: list[Incident] | None = None) -> list[Finding]:
@@ -30,8 +36,8 @@ class Reporter:
 
         try:
             return diagnose(incident, history or [])
-        except Exception:
-            log.exception("The diagnosis failed")
+        except Exception as error:
+            log_error("diagnosing", error)
             return []
 
     def conclude(self, incident: Incident) -> Report:
@@ -46,6 +52,8 @@ class Reporter:
             **{name: version for name, _, version in (package.partition(" ") for package in packages)},
         }
         incident.findings = self.findings_for(incident, self.store.history())
+        vars(incident).update(vars(secrets.mask_fields(incident)))
+        self.last_as_saved, self.additions = dataclasses.replace(incident, state=copy.deepcopy(incident.state)), []
         try:
             path = self.store.save(incident)
             self.last = Report(incident, path, f"The full report is in {path}")

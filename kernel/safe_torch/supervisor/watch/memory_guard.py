@@ -1,4 +1,4 @@
-"""Near a memory limit: warn, then give up the checkpoint and the snapshot if they are to blame, then stop the cell."""
+"""Near a limit: warn, give up the snapshots that are to blame, the least useful first, and then stop the cell."""
 
 import contextlib
 import os
@@ -16,8 +16,9 @@ from safe_torch.evidence.memory_limits import Limit, find_limits
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notices import Notices
 from safe_torch.supervisor.lifecycle import Failure, Lifecycle
-from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
+from safe_torch.supervisor.snapshots.snapshot import Snapshot, Use
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 
 _FASTEST_GROWTH = 4 << 30  # bytes a second
 _WARN_AT, _CALM_AT = 0.85, 0.75
@@ -56,7 +57,7 @@ class MemoryGuard:
         if worker is None:
             return 0.2
         if time.monotonic() - self._limits_found_at > _RECHECK_SECONDS:
-            self._limits = find_limits(self.settings.memory_limit, self._groups, self._family)
+            self._limits = find_limits(self.settings.memory_limit, self._groups, self.family)
             self._limits_found_at = time.monotonic()
         self._own = memory.resident([worker.pid]) or self._own
         before, self._with_children = self._with_children, self._own + memory.resident(self._recent_children())
@@ -65,6 +66,9 @@ class MemoryGuard:
         pause = 1.0
         for limit in self._limits:
             used = self._used[limit.source] = limit.used()
+            if used >= _WARN_AT * limit.size and self.store.kept_for(Use.UNDO):
+                self.store.give_up(Use.UNDO, "memory was short")
+                return 0.025
             self._warn(limit, used)
             if limit.source == "advice":
                 continue
@@ -79,30 +83,33 @@ class MemoryGuard:
             self._children, self._children_found_at = procfs.descendants(worker.pid), time.monotonic()
         return self._children
 
-    def _family(self) -> list[int]:
-        holders = (self.lifecycle.worker, self.store.current, self.store.checkpoint, self.store.reserve)
+    def family(self) -> list[int]:
+        """The worker, its children and its snapshots."""
+        holders = (self.lifecycle.worker, *self.store.held)
         return [*(each.process.pid for each in holders if each), *self._recent_children()]
 
     def _warn(self, limit: Limit, used: int) -> None:
         if used < _CALM_AT * limit.size:
             self._warned.discard(limit.source)
-        elif used >= _WARN_AT * limit.size and limit.source not in self._warned:
+        elif used >= _WARN_AT * limit.size and limit.source not in self._warned and not self._is_freeing():
             self._warned.add(limit.source)
             self.notices.say(f"memory is running low: {limit.share(used)}.")
 
     def _act(self, limit: Limit, worker: WorkerHandle, excess: int, latest_growth: int) -> None:
-        if self.store.reserve:
-            self.store.drop(self.store.reserve, "it was given up to make room in memory")
+        first = min((each.use for each in self.store.held if each.use is not None), default=Use.ROLLBACK)
+        reason = f"it was given up to stay within {limit.words}, as memory was short"
+        if first <= Use.POST_MORTEM:
+            # After OutOfMemory the failed copy fills the limit by itself. It stays until someone needs the room.
+            is_needed = excess > limit.leeway or self._own - self._own_at_start > limit.leeway // 2
+            if first < Use.POST_MORTEM or is_needed:
+                self.store.give_up(first, reason)
             return
-        snapshot = self.store.current
-        snapshots_share = memory.private(snapshot.process.pid) if snapshot else 0
-        if (checkpoint := self.store.checkpoint) is not None:
-            snapshots_share = self._share_of_both(worker, snapshots_share, checkpoint)
-            if snapshots_share > limit.leeway:
-                self.store.drop(checkpoint, f"its checkpoint was given up to stay within {limit.words}")
-                return
+        snapshots_share = self._share_of_snapshots(worker)
+        if snapshots_share > limit.leeway and first is Use.RESCUE:
+            self.store.give_up(first, reason)
+            return
         if snapshots_share > limit.leeway:
-            self.store.drop(snapshot, "the snapshot was given up to make room in memory")
+            self.store.give_up(first, "the snapshot was given up to make room in memory")
             self.notices.say(
                 f"to stay within {limit.words}, the snapshot was dropped ({size_in_words(snapshots_share)}). "
                 "Your variables are unprotected until the next one, when this cell ends."
@@ -115,22 +122,22 @@ class MemoryGuard:
             self._reached, self._own, self._at_rest = limit, self._own_at_start + growth, None
             self.on_failure(Failure("out_of_memory"))
 
-    def _share_of_both(self, worker: WorkerHandle, snapshots_own: int, checkpoint: Snapshot) -> int:
-        """Pages that the snapshot shares with the checkpoint alone are private to neither."""
-        holders = [each.process.pid for each in (worker, self.store.current, checkpoint) if each]
-        together = memory.proportional(holders) - memory.resident([worker.pid])
-        return max(together, snapshots_own + memory.private(checkpoint.process.pid))
+    def _share_of_snapshots(self, worker: WorkerHandle) -> int:
+        """Pages that only snapshots share are private to none of them."""
+        pids = [each.process.pid for each in self.store.held]
+        together = memory.proportional([worker.pid, *pids]) - memory.resident([worker.pid]) if len(pids) > 1 else 0
+        return max(together, sum(map(memory.private, pids)))
 
     def has_room_for(self, size: int) -> bool:
         return all(limit.used() + size < limit.size - limit.margin for limit in self._limits)
 
     def _own_use(self, worker: WorkerHandle, snapshots_own: int) -> int:
-        family = self._family()
+        family = self.family()
         return memory.proportional(family) - snapshots_own if self._children else memory.resident([worker.pid])
 
     def _is_freeing(self) -> bool:
         """A dropped or replaced snapshot takes a moment to give its pages back."""
-        statuses = map(procfs.stat, set(procfs.children(os.getpid())) - set(self._family()))
+        statuses = map(procfs.stat, set(procfs.children(os.getpid())) - set(self.family()))
         return any(status and status.is_exiting and status.state != "Z" for status in statuses)
 
     def measurements(self, worker: WorkerHandle) -> Memory:
@@ -168,7 +175,7 @@ class MemoryGuard:
         limit = self._limits[0]
         if limit.source in ("setting", "advice"):
             # A snapshot that is being born or torn down has a share in the worker's pages, yet cannot be measured.
-            used = max(memory.proportional(self._family()), memory.resident([self.lifecycle.worker.pid]))
+            used = max(memory.proportional(self.family()), memory.resident([self.lifecycle.worker.pid]))
         else:
             used = limit.used()
         return [f"Memory: {limit.share(used)}."]

@@ -13,8 +13,9 @@ from safe_torch.base import procfs
 from safe_torch.protocol.questions import OwnPages
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.lifecycle import Lifecycle
-from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
+from safe_torch.supervisor.snapshots.snapshot import Snapshot
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 from safe_torch.supervisor.tasks import Tasks
 
 _PIECE = 4 << 20
@@ -36,10 +37,10 @@ class Rewrites:
         self._faults = 0
         self._prepared: Snapshot | None = None
 
-    def compare(self, old: Snapshot, new: Snapshot) -> None:
-        """Just before the old one is ended."""
-        worker = self.lifecycle.serving_worker
-        if new.is_checkpoint or not self._is_idle() or not (worker and (status := procfs.stat(worker.pid))):
+    def compare(self, new: Snapshot) -> None:
+        """With its parent, which may be about to end."""
+        worker, old = self.lifecycle.serving_worker, new.parent
+        if old is None or not self._is_idle() or not (worker and (status := procfs.stat(worker.pid))):
             return
         faults, self._faults = status.page_faults - self._faults, status.page_faults
         if faults * procfs.PAGE_BYTES < _LEAST_PIECES * _PIECE and old is not self._prepared:
@@ -49,7 +50,8 @@ class Rewrites:
             self.tasks.start(self._prepare(worker, old, new, pieces))
 
     async def _prepare(self, worker: WorkerHandle, old: Snapshot, new: Snapshot, pieces: list[int]) -> None:
-        await asyncio.wait([old.process.exited], timeout=5)  # its pages are the ones to use
+        if old not in self.store.held:
+            await asyncio.wait([old.process.exited], timeout=5)  # its pages are the ones to use
         if not self.has_room_for(_ROOM_NEEDED * len(pieces) * _PIECE):
             return
         self._prepared = new

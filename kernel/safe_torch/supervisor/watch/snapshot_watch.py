@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from safe_torch.protocol.messages import ReplaceSnapshot
 from safe_torch.supervisor.lifecycle import Failure, Lifecycle
-from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
+from safe_torch.supervisor.snapshots.snapshot import Snapshot, Use
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 4.0  # whatever took the last one may take the next
 
@@ -33,7 +34,7 @@ class SnapshotWatch:
         return 1.0
 
     def note_loss(self, snapshot: Snapshot, _reason: str) -> None:
-        if snapshot.is_checkpoint:
+        if snapshot.use is not Use.ROLLBACK:
             return
         is_repeat = time.monotonic() - self._last_loss < 2 * _LONGEST_DELAY
         self._delay = min(2 * self._delay, _LONGEST_DELAY) if is_repeat else _FIRST_DELAY

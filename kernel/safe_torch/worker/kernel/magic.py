@@ -1,38 +1,58 @@
 """`%safe`. One table of subcommands drives dispatch, help and completion."""
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+import ast
+import inspect
+import linecache
+import shlex
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 from IPython.core.error import UsageError
 
-from safe_torch.protocol import messages
-from safe_torch.worker.kernel.output import OutputWriter
-
-Change = Literal["refresh", "rescue"]
-
 
 class Subcommand(NamedTuple):
-    words: str  # all that follows `%safe`
+    name: str
+    usage: str  # what may follow the name
     summary: str
-    run: Callable[[], None]
+    run: Callable[[list[str]], None]  # raises UsageError for bad arguments
+    complete: Callable[[], Iterable[str]] = tuple
+
+    @property
+    def synopsis(self) -> str:
+        return f"%safe {self.name} {self.usage}".strip()
 
 
-def install(shell: Any, writer: OutputWriter, request_change: Callable[[Change], None]) -> None:
-    def tell(event: messages.Event) -> Callable[[], None]:
-        return lambda: writer.write_event(event)
+def with_flags(name: str, summary: str, run: Callable[..., None], *flags: str) -> Subcommand:
+    """One that takes nothing else. `run` is told, for each flag in turn, whether it was given."""
 
-    table: list[Subcommand] = [
-        Subcommand("status", "Whether the variables are protected, and the last failure.", tell(messages.ShowStatus())),
-        Subcommand("report", "The last report again.", tell(messages.ShowReport(markdown=False))),
-        Subcommand("report --markdown", "The same as a bug report to paste.", tell(messages.ShowReport(markdown=True))),
-        Subcommand("refresh", "When this cell ends, move to a fresh process.", lambda: request_change("refresh")),
-        Subcommand("rescue", "Go back to the checkpoint of the cell that failed.", lambda: request_change("rescue")),
-        Subcommand("help", "This list.", lambda: print(_help(table))),
-    ]
+    def check_and_run(arguments: list[str]) -> None:
+        if unknown := [argument for argument in arguments if argument not in flags]:
+            raise UsageError(f"%safe {name} does not know {unknown[0]!r}. Use: {subcommand.synopsis}")
+        run(*(flag in arguments for flag in flags))
+
+    subcommand = Subcommand(name, " ".join(f"[{flag}]" for flag in flags), summary, check_and_run, lambda: flags)
+    return subcommand
+
+
+def install(shell: Any, subcommands: list[Subcommand], on_variables_changed: Callable[[], None]) -> None:
+    table = {each.name: each for each in (*subcommands, with_flags("help", "This list.", lambda: print(_help(table))))}
 
     def safe(line: str) -> None:
-        _find(table, line).run()
+        try:
+            name, *arguments = _words(line) or ["status"]
+        except ValueError as error:
+            raise UsageError(f"%safe cannot read {line.strip()!r}: {error}.") from None
+        if name not in table:
+            raise UsageError(
+                f"%safe does not know {name!r}. Use: {' | '.join(each.synopsis for each in table.values())}"
+            )
+        before = _bindings(shell)
+        try:
+            table[name].run(arguments)
+        finally:
+            if _bindings(shell) != before:
+                on_variables_changed()
 
     def complete(context: CompletionContext) -> SimpleMatcherResult:
         words = [SimpleCompletion(word, type="keyword") for word in _completions(table, context)]
@@ -43,26 +63,46 @@ def install(shell: Any, writer: OutputWriter, request_change: Callable[[Change],
     shell.Completer.custom_matchers.append(context_matcher()(complete))
 
 
-def _find(table: list[Subcommand], line: str) -> Subcommand:
-    typed = line.partition("#")[0].split() or ["status"]
-    for subcommand in table:
-        if subcommand.words.split() == typed:
-            return subcommand
-    usage = " | ".join(f"%safe {subcommand.words}" for subcommand in table)
-    raise UsageError(f"%safe does not know {line.strip()!r}. Use: {usage}")
+def statements_round_magic() -> tuple[int, int] | None:
+    """How many of its cell's statements come before and after the running magic. None unless it is one by itself."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "run_line_magic":
+        frame = frame.f_back
+    if not (cell := frame and frame.f_back) or cell.f_code.co_name != "<module>":
+        return None
+    try:
+        body = ast.parse("".join(linecache.getlines(cell.f_code.co_filename))).body
+    except SyntaxError:
+        return None
+    rest = [statement for statement in body if (statement.end_lineno or 0) >= cell.f_lineno]
+    return (len(body) - len(rest), len(rest) - 1) if rest and isinstance(rest[0], ast.Expr) else None
 
 
-def _help(table: list[Subcommand]) -> str:
-    width = max(len(subcommand.words) for subcommand in table)
-    return "\n".join(f"%safe {subcommand.words:{width}}  {subcommand.summary}" for subcommand in table)
+def _words(line: str) -> list[str]:
+    """As a shell splits them: a comment begins only at the start of a word."""
+    lexer, words = shlex.shlex(line, posix=True), []
+    lexer.whitespace_split, lexer.commenters = True, ""
+    for word in lexer:
+        if word.startswith("#"):
+            break
+        words.append(word)
+    return words
 
 
-def _completions(table: list[Subcommand], context: CompletionContext) -> list[str]:
+def _bindings(shell: Any) -> dict[object, int]:
+    return {name: id(value) for name, value in list(shell.user_ns.items())}
+
+
+def _help(table: dict[str, Subcommand]) -> str:
+    width = max(len(each.synopsis) for each in table.values())
+    return "\n".join(f"{each.synopsis:{width}}  {each.summary}" for each in table.values())
+
+
+def _completions(table: dict[str, Subcommand], context: CompletionContext) -> list[str]:
     before, _, begun = context.text_until_cursor.rpartition(" ")
     magic, *finished = before.split() or [""]
-    if magic != "%safe":
+    if magic != "%safe" or (finished and finished[0] not in table):
         return []
-    choices = (subcommand.words.split() for subcommand in table)
-    rests = (words[len(finished) :] for words in choices if words[: len(finished)] == finished)
+    choices = table[finished[0]].complete() if finished else table
     dashes = begun.removesuffix(context.token)  # IPython replaces only what follows them
-    return sorted({rest[0].removeprefix(dashes) for rest in rests if rest and rest[0].startswith(begun)})
+    return sorted({word.removeprefix(dashes) for word in choices if word.startswith(begun) and word not in finished})

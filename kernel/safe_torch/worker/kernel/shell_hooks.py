@@ -1,4 +1,4 @@
-"""What the worker adds to IPython: %safe, and word to the supervisor of each cell and each failed `!command`."""
+"""What the worker adds to IPython: word to the supervisor of each cell and each failed `!command`."""
 
 import functools
 import itertools
@@ -7,19 +7,16 @@ from types import CodeType
 from typing import Any
 
 from safe_torch.protocol import messages
-from safe_torch.worker.kernel import internals, magic
+from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.output import OutputWriter
 
 _DEBUGGERS_NAMES = ("debugpy", "__pydevd_ret_val_dict", "__exception__")
 
 
-def install(
-    shell: Any,
-    writer: OutputWriter,
-    request_change: Callable[[magic.Change], None],
-    before_statement: Callable[[], None],
-) -> None:
-    magic.install(shell, writer, request_change)
+BeforeStatement = Callable[[tuple[str, int] | None], None]  # with its file and line
+
+
+def install(shell: Any, writer: OutputWriter, before_statement: BeforeStatement) -> None:
     _announce_cells(shell, writer)
     _announce_statements(shell, writer, before_statement)
     shell.events.register("post_execute", functools.partial(_hide_debuggers_names, shell))
@@ -49,16 +46,17 @@ def _announce_cells(shell: Any, writer: OutputWriter) -> None:
     shell.compile.cache = cache_and_announce
 
 
-def _announce_statements(shell: Any, writer: OutputWriter, before_statement: Callable[[], None]) -> None:
+def _announce_statements(shell: Any, writer: OutputWriter, before_statement: BeforeStatement) -> None:
     """SIGKILL and _exit() leave no stack. IPython runs a cell one statement at a time, so that much can be known."""
     run_code = shell.run_code
 
     @functools.wraps(run_code)
     def announce_and_run(code: CodeType, *arguments: Any, **keywords: Any) -> Any:
+        line = None
         if isinstance(code, CodeType):
             line = min((line for _, _, line in itertools.islice(code.co_lines(), 50) if line), default=None)
             writer.write_event(messages.StatementBegan(code.co_filename, line))
-        before_statement()
+        before_statement((code.co_filename, line) if line else None)
         return run_code(code, *arguments, **keywords)
 
     shell.run_code = announce_and_run

@@ -1,10 +1,11 @@
 """The life of a snapshot.
 
 Invariant: a snapshot never changes. To recover, the supervisor has it fork a copy, and gives the copy one order:
-become the worker, or send the variables to a fresh process. A copy that fails therefore costs nothing.
+become the worker, send the variables to a fresh process, or do a job. A copy that fails therefore costs nothing.
 """
 
 import contextlib
+import ctypes
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,13 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from safe_torch.base.linux import libc_holding_gil, set_oom_score_adjustment
-from safe_torch.forking.fork import Forker
 from safe_torch.forking.pausing import PausedThreads
 from safe_torch.protocol import messages
+from safe_torch.protocol.checkpoints import Progress
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.worker.descriptors import descriptors, letting_go
 from safe_torch.worker.supervisor_link import SupervisorLink
 
+FAILED_COPY = b"failed copy"
+_SET_NAME, _GET_NAME = 15, 16
 _FORK_ATTEMPTS, _MICROSECONDS_BETWEEN_ATTEMPTS = 20, 100_000
 
 
@@ -31,7 +34,8 @@ class ForkState:
     plumbing: set[int]  # those of them that a new worker makes afresh
     for_fixups: dict[str, Any]
     uses_gpu: bool
-    read_counters: Callable[[], list[tuple[str, int]]] = list
+    name: bytes = b"snapshot"  # as `top` shows it
+    read_progress: Callable[[], Progress] = Progress
     threads: PausedThreads = field(default_factory=PausedThreads)
     worker: int = field(default_factory=os.getpid)
 
@@ -45,27 +49,28 @@ class ReceivedOrder(NamedTuple):
 
 def wait_for_order(
     supervisor_link: SupervisorLink,
-    forker: Forker,
+    fork_alone: Callable[[], bool],
     streams: descriptors.StandardStreams,
     fork_state: ForkState,
     own_end: int,
 ) -> ReceivedOrder:
     """Returns only in a copy that has been given an order."""
-    link = LinkToSupervisor(own_end)
+    link, own_name = LinkToSupervisor(own_end), _rename_process(fork_state.name)
     with ending_on_failure(link):
         if fork_state.threads.disturbed:  # they may have opened or closed anything since the worker's own survey
             fork_state.descriptors = descriptors.survey(fork_state.kept | {own_end}, streams, fork_state.worker)
         letting_go.let_go(fork_state.descriptors)
         supervisor_link.link.close()
-        link.send(messages.Dormant(os.getpid(), fork_state.read_counters()))
-        set_oom_score_adjustment(supervisor_link.base_oom_score)
+        link.send(messages.Dormant(os.getpid(), fork_state.read_progress()))
+        set_oom_score_adjustment(1000 if fork_state.name == FAILED_COPY else supervisor_link.base_oom_score)
     while True:
         with ending_on_failure(link):
             order, received = link.receive()
             if not isinstance(order, messages.Copy):
+                _rename_process(own_name)
                 return ReceivedOrder(fork_state, link, order, received)
             copys_link = LinkToSupervisor(received[0])
-            if _fork_a_copy(forker, copys_link):
+            if _fork_a_copy(fork_alone, copys_link):
                 link.close()
                 link = copys_link
                 link.send(messages.Dormant(os.getpid()))
@@ -73,11 +78,19 @@ def wait_for_order(
                 copys_link.close()
 
 
-def _fork_a_copy(forker: Forker, copys_link: LinkToSupervisor) -> bool:
+def _rename_process(name: bytes) -> bytes:
+    """Returns the name that it had."""
+    before = ctypes.create_string_buffer(16)
+    libc_holding_gil.prctl(_GET_NAME, before)
+    libc_holding_gil.prctl(_SET_NAME, name)
+    return before.value
+
+
+def _fork_a_copy(fork_alone: Callable[[], bool], copys_link: LinkToSupervisor) -> bool:
     """True in the copy. A refusal may pass, as when the failed cell's processes are still ending."""
     for _ in range(_FORK_ATTEMPTS):
         try:
-            return forker.fork_alone()
+            return fork_alone()
         except OSError as error:
             refusal = str(error)
         libc_holding_gil.usleep(_MICROSECONDS_BETWEEN_ATTEMPTS)

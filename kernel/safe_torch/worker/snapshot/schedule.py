@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from safe_torch.base.collector import collector_paused
+from safe_torch.base.errors import log_error
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import CheckpointSkipped, InsideCell
 from safe_torch.worker.deferral import signal_handlers_deferred
@@ -76,6 +77,11 @@ class Schedule:
         else:
             self._note_change()
             self._take_later(_SETTLING_SECONDS)
+
+    def take_now(self) -> None:
+        """In a worker whose state exists nowhere else."""
+        if self._enabled:
+            self.take()
 
     def replace_soon(self) -> None:
         """From any thread. A running cell is followed by a snapshot anyway."""
@@ -148,7 +154,7 @@ class Schedule:
             try:
                 if flush_files:
                     self._taker.flush_files()
-                has_taken_over = self._take(messages.AfterCell(), list)
+                has_taken_over = self._take(messages.AfterCell())
             except Exception as error:
                 return self._skipped(_why_not(error))
         if has_taken_over:
@@ -160,15 +166,15 @@ class Schedule:
             self._timer = self._loop.call_later(_TYPING_SECONDS, rehearse, self._app.kernel)
         return ""
 
-    def take_checkpoint(self, point: InsideCell, read_counters: Callable[[], list[tuple[str, int]]]) -> bool:
+    def take_checkpoint(self, point: InsideCell, _: object = None) -> bool:
         """From inside the running cell. It returns a second time, with True, in a copy that has become the worker."""
         try:
-            return self._enabled and self._take(point, read_counters)
+            return self._enabled and self._take(point)
         except Exception as error:
             self._writer.write_event(CheckpointSkipped(_why_not(error)))
             return False
 
-    def _take(self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]]) -> bool:
+    def _take(self, point: messages.Point) -> bool:
         own_requests = 1 if isinstance(point, InsideCell) else 0
         deadline = time.monotonic() + _SUBSHELL_TIMEOUT
         while self._running > own_requests and time.monotonic() < deadline:  # most are brief widget messages
@@ -178,7 +184,7 @@ class Schedule:
             with self._gate:
                 if self._running > own_requests:
                     raise NotNow("a subshell was busy")
-                received_order = self._taker.take(point, read_counters)
+                received_order = self._taker.take(point)
             if received_order:
                 self._start_afresh()
                 self._running, self._changed = own_requests, True
@@ -188,4 +194,7 @@ class Schedule:
 
 
 def _why_not(error: Exception) -> str:
-    return str(error) if isinstance(error, NotNow) else f"taking it failed ({type(error).__name__}: {error})"
+    if isinstance(error, NotNow):
+        return str(error)
+    log_error("taking a snapshot", error)
+    return f"taking it failed ({type(error).__name__}: {error})"

@@ -13,9 +13,11 @@ from collections.abc import Callable
 from safe_torch.base.linux import libc_holding_gil, signals_blocked
 from safe_torch.examine import describe
 from safe_torch.forking import calls, fork, gil, native_threads
+from safe_torch.forking.bare import bare_fork
 from safe_torch.forking.census import Census
 from safe_torch.forking.pausing import PausedThreads, Unsettled
 from safe_torch.protocol import messages
+from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import descriptors
@@ -37,6 +39,7 @@ class NotNow(Exception):
 
 class Taker:
     forker: fork.Forker
+    read_progress: Callable[[], Progress]
 
     def __init__(
         self,
@@ -59,20 +62,16 @@ class Taker:
         is_fresh = time.monotonic() - self._taken_at < _A_MOMENT  # as in Run All
         return not is_fresh and self._clocks != {number: calls.cpu_time(number) for number in self._census.take()[0]}
 
-    def take(
-        self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]] = list
-    ) -> dormant.ReceivedOrder | None:
+    def take(self, point: messages.Point) -> dormant.ReceivedOrder | None:
         """It returns a second time, with an order, in each copy of the snapshot."""
         thread_state = ctypes.c_void_p(gil.this_thread_state())
         ctypes.pythonapi.PyThreadState_EnterTracing(thread_state)  # a debugger's callbacks would need other threads
         try:
-            return self._take(point, read_counters)
+            return self._take(point)
         finally:
             ctypes.pythonapi.PyThreadState_LeaveTracing(thread_state)
 
-    def _take(
-        self, point: messages.Point, read_counters: Callable[[], list[tuple[str, int]]]
-    ) -> dormant.ReceivedOrder | None:
+    def _take(self, point: messages.Point) -> dormant.ReceivedOrder | None:
         shell, supervisor_link, started = self._app.shell, self._supervisor_link, time.monotonic()
         variables = list(describe.variables_of(shell))
         gpu = self._gpu.before_snapshot(between_cells=isinstance(point, messages.AfterCell))
@@ -81,7 +80,8 @@ class Taker:
         # Outermost, because waiting for it lets other threads run, and its files come and go while it writes.
         with internals.history_at_rest(shell):
             fork_state = self._remember()
-            fork_state.read_counters = read_counters
+            if isinstance(point, InsideCell):
+                fork_state.name, fork_state.read_progress = b"checkpoint", self.read_progress
             numbers = [entry.number for entry in fork_state.descriptors]
             self._loop_has_work = internals.has_background_work(self._loop, numbers)
             if received_order := self._fork_when_still(fork_state, snapshot_id):
@@ -96,6 +96,7 @@ class Taker:
             variables,
             began=time.time() - (time.monotonic() - started),
             thread_clocks=self._clocks,
+            threads=[thread.name for thread in users.values()],
             lost_threads=[users[number].name for number in missing & users.keys()],
             why_threads_are_lost=self.forker.obstacle,
             unforkable=native_threads.owners(missing - users.keys(), ran_fork_handlers=bool(self.forker.obstacle)),
@@ -105,13 +106,22 @@ class Taker:
         supervisor_link.writer.write_event(taken)
         return None
 
+    def stay_dormant(self, own_end: int) -> dormant.ReceivedOrder:
+        """In the bare copy of a failed worker. It returns, with an order, in each copy of that."""
+        # Not the sockets that come and go: asking zmq for those in another process can spin for ever.
+        fork_state = self._remember(self._app.socket_descriptors | {own_end})
+        fork_state.name = dormant.FAILED_COPY
+        return dormant.wait_for_order(
+            self._supervisor_link, lambda: bare_fork(as_sibling=True) == 0, self._streams, fork_state, own_end
+        )
+
     def flush_files(self) -> None:
         from safe_torch.worker.descriptors import restoring
 
         restoring.flush_files(self._remember().descriptors)
 
-    def _remember(self) -> dormant.ForkState:
-        plumbing = self._app.socket_descriptors | internals.changing_descriptors(self._app)
+    def _remember(self, plumbing: set[int] | None = None) -> dormant.ForkState:
+        plumbing = plumbing or self._app.socket_descriptors | internals.changing_descriptors(self._app)
         kept = (
             self._lasting_descriptors | plumbing | {self._supervisor_link.link.fileno()} | fixups.descriptors_to_keep()
         )
@@ -148,7 +158,7 @@ class Taker:
                     ends.clear()
                     os.close(supervisors_end)
                     return dormant.wait_for_order(
-                        self._supervisor_link, self.forker, self._streams, fork_state, snapshots_end
+                        self._supervisor_link, self.forker.fork_alone, self._streams, fork_state, snapshots_end
                     )
                 libc_holding_gil.close(ends.pop())
                 if self._could_be_noticed(fork_state, still):

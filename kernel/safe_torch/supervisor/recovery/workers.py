@@ -10,20 +10,22 @@ import msgspec
 from safe_torch.base.settings import SafeTorch
 from safe_torch.evidence.activity import Activity
 from safe_torch.protocol.files import OpenFilesAtExit
-from safe_torch.protocol.messages import Blame, Promote, Ready, SessionInfo, Start, WorkerSettings
+from safe_torch.protocol.messages import Blame, CopyWanted, Occasion, Promote, Ready, SessionInfo, Start, WorkerSettings
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.ports import Connection
 from safe_torch.supervisor.processes.process import Process, ProcessFailed, Reaper
-from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
 from safe_torch.supervisor.processes.spawning import Spawned, Spawner
-from safe_torch.supervisor.processes.timeline import Timeline
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
+from safe_torch.supervisor.snapshots.snapshot import Snapshot
+from safe_torch.supervisor.snapshots.store import SnapshotStore
+from safe_torch.supervisor.snapshots.timeline import Timeline
+from safe_torch.supervisor.tasks import Hook
 
 _LONGEST_DEPARTURE = 40  # times our patience
 
 
 @dataclass
-class Starter:
+class Workers:
     settings: SafeTorch
     connection: Connection
     spawner: Spawner
@@ -36,12 +38,17 @@ class Starter:
 
     def __post_init__(self) -> None:
         self.cell_folder = os.path.join(tempfile.gettempdir(), f"ipykernel_{os.getpid()}")
+        self.on_copy_wanted: Hook[[CopyWanted, int, int]] = Hook()
         self._workers: list[WorkerHandle] = []
 
     def spawn(self) -> WorkerHandle:
         spawned, self.spawned = self.spawned or self.spawner.spawn_worker(), None
         process = Process(spawned.link, self.reaper)
         process.identify(spawned.pid)
+        return self._hold(process)
+
+    def _hold(self, process: Process) -> WorkerHandle:
+        process.on_copy_wanted = self.on_copy_wanted
         self._workers.append(worker := WorkerHandle(process))
         return worker
 
@@ -58,25 +65,26 @@ class Starter:
         )
         worker.order(order)
 
-    async def promote(self, snapshot: Snapshot, blame: Blame) -> tuple[WorkerHandle, Ready]:
+    async def promote(
+        self, snapshot: Snapshot, blame: Blame, occasion: Occasion, old: WorkerHandle | None
+    ) -> tuple[WorkerHandle, Ready]:
         copy = await self.store.copy_of(snapshot)
         try:
-            self._workers.append(worker := WorkerHandle(copy))
+            worker = self._hold(copy)
         except BaseException:
             copy.kill()
             raise
         session_info = self._session_info(worker, since=snapshot.mark.last_cell)
         comms = self.timeline.comms_used_since(snapshot.mark)
-        worker.order(
-            Promote(session_info, comms, blame, snapshot.files_at_exit or self.store.files_at_exit or OpenFilesAtExit())
-        )
+        files = snapshot.files_at_exit or OpenFilesAtExit()
+        worker.order(Promote(session_info, comms, blame, files, occasion, old.pid if old else 0))
         await worker.connect(self.settings.recovery_seconds)
         if snapshot.is_checkpoint:
             return worker, await _until_it_has_left_its_cell(worker, self.settings.recovery_seconds)
         return worker, await worker.until_ready(self.settings.recovery_seconds)
 
     async def end_all_but(self, *kept: WorkerHandle | None) -> None:
-        """So that a changeover that broke off, at whatever step, leaves no worker behind."""
+        """So that a switch that broke off, at whatever step, leaves no worker behind."""
         for worker in [each for each in self._workers if each not in kept]:
             await worker.end()
             self._workers.remove(worker)
@@ -89,7 +97,7 @@ class Starter:
 
 
 async def _until_it_has_left_its_cell(worker: WorkerHandle, timeout: float) -> Ready:
-    """A `finally` clause may be saving a model, so only a lack of progress ends the wait early."""
+    """Freeing the cell's frames can take long, so only a lack of progress ends the wait early."""
     ready = asyncio.ensure_future(worker.until_ready(_LONGEST_DEPARTURE * timeout))
     try:
         while True:

@@ -1,0 +1,1 @@
+"""The snapshots, and which of them are kept."""
