@@ -19,10 +19,10 @@ import types
 import warnings
 from pathlib import Path
 
+from safe_torch.live_move.receiving import receive
+from safe_torch.live_move.sending import send
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.host import Host
-from safe_torch.variables.receiving import load
-from safe_torch.variables.sending import dump
 from safe_torch.variables.steps import variable_name
 
 # Named as part of the kernel, so that a move leaves it alone.
@@ -92,7 +92,7 @@ def _play_old(stream, namespace, devices):
         return
     random.setstate(random_state)
     names = _variables(namespace)
-    departure = dump(stream, host, names, tools.copies, lambda step, size: _say({"progress": [step.name, size]}))
+    departure = send(stream, host, names, tools.copies, lambda step, size: _say({"progress": [step.name, size]}))
     _say({"lost": departure.lost})
 
 
@@ -103,7 +103,7 @@ def _variables(namespace):
 def _play_new(stream, namespace, devices):
     progress = []
     try:
-        arrival = load(stream, Host(namespace), lambda step, size: progress.append([step.name, size]), devices)
+        arrival = receive(stream, Host(namespace), lambda step, size: progress.append([step.name, size]), devices)
     except EOFError:
         _say(["EOFError", [], {}, [], [], progress])
         return

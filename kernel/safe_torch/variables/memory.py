@@ -99,3 +99,16 @@ def prefer_huge_pages(start: int, size: int) -> None:
     if size >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -start % mmap.PAGESIZE
         ctypes.CDLL(None).madvise(ctypes.c_size_t(start + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE)
+
+
+def storage_of(value: Any) -> Any:
+    """The storage of a dense tensor; None for anything else."""
+    if not is_a(value, "torch", "Tensor"):
+        return None
+    torch = sys.modules["torch"]
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    with torch._C.DisableTorchFunction():
+        if torch.Tensor.layout.__get__(value) is not torch.strided or not torch._C._has_storage(value):
+            return None
+        return torch.Tensor.untyped_storage(value)

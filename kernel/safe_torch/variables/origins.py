@@ -80,3 +80,16 @@ def has_native_code(library: str) -> bool:
     suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
     parts = (name for name in list(sys.modules) if library_of(name).lstrip("_") == library.lstrip("_"))
     return any((file_of(name) or "").endswith(suffixes) for name in parts)
+
+
+def globals_of_the_users_modules() -> dict[str, Any]:
+    """By dotted name. A live move carries them as it does variables."""
+    modules = (name for name in list(sys.modules) if not is_installed(name) and not is_the_kernels(name))
+    scopes = {module: list(globals_of(sys.modules.get(module)).items()) for module in modules}
+    return {f"{module}.{name}": value for module in scopes for name, value in scopes[module] if str(name)[:2] != "__"}
+
+
+def forget() -> None:
+    """Modules come and go, so no answer may outlive the save that it was worked out for."""
+    is_installed.cache_clear()
+    has_native_code.cache_clear()

@@ -1,44 +1,68 @@
-"""What reducers share while a namespace is sent."""
+"""What reducers share while variables are saved."""
 
-from collections.abc import Callable, Collection
+import builtins
+import sys
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from safe_torch.variables.gpu.fetching import Fetched
-from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.parcels import Outbox
+from safe_torch.variables import rebuild
 from safe_torch.variables.regions import Regions
+from safe_torch.variables.stream import Outbox, Recipe
+
+if TYPE_CHECKING:
+    from safe_torch.variables.gpu.fetching import Fetched
+    from safe_torch.variables.gpu.host_copies import HostCopies
+
+# Returns what `__reduce__` would, or NotImplemented to leave the object to the usual machinery.
+Reducer = Callable[["Packing", Any], Any]
+
+
+@dataclass
+class Peer:
+    """What is known of the process that will load. Only a live move knows anything."""
+
+    # Asked first, about every object.
+    reduce: Reducer = lambda packing, value: NotImplemented
+    # The number of its own version of an object, if it has one.
+    counterpart_of: Callable[[Any], int | None] = lambda value: None
+    # Whether it has looked into this module, so that all it could offer is known.
+    was_surveyed: Callable[[str], bool] = lambda module: False
+    # The ids of containers that it finds by their names.
+    named_containers: Collection[int] = ()
+    # The process whose place it takes, with the duty to clean up after what moves. 0 if that one lives on.
+    replaces: int = 0
 
 
 @dataclass
 class Packing:
+    """Stands for the loader's `Unpacking` wherever it appears in a pickle."""
+
     namespace: dict[str, Any]
     outbox: Outbox
     regions: Regions
-    copies: HostCopies
-    fetched: dict[int, Fetched]
     tick: Callable[[], None]
-    # The number of the new process's own version of an object, if it has one.
-    counterpart_of: Callable[[Any], int | None]
-    # Whether the new process has looked into this module, so that all it could offer is known.
-    was_surveyed: Callable[[str], bool]
-    # Each stands for the receiver's own wherever it appears in a pickle: its `Placement`, the objects of its survey,
-    # and its list of what to do once the old process has gone.
-    placement: object = field(default_factory=object)
-    surveyed: object = field(default_factory=object)
-    postponed: object = field(default_factory=object)
-    # The ids of containers that the new process finds by their names.
-    named_containers: Collection[int] = ()
-    old_pid: int = 0
+    peer: Peer
+    # None where this process can read its devices itself.
+    copies: "HostCopies | None" = None
+    fetched: "Mapping[int, Fetched]" = field(default_factory=dict)
+    # The ids of the classes that are variables in their own right.
+    class_variables: Collection[int] = ()
     is_module_state: bool = False
-    # For the variable under way: a sentence with {} for the names of variables, and the object that it is about.
+    # For the item under way: a sentence with {} for the names of variables, and the object that it is about.
     remarks: list[tuple[str, Any]] = field(default_factory=list)
-    # For the variable under way: the `weakref.finalize` objects that go with it.
-    finalizers: list[Any] = field(default_factory=list)
-    kept_alive: list[Any] = field(default_factory=list)
+    # The notebook's functions that have been pickled.
+    functions: list[Any] = field(default_factory=list)
     # By the id of a function's globals, where those belong to no module: the original and what is sent instead.
     private_globals: dict[int, tuple[dict[str, Any], dict[str, Any]]] = field(default_factory=dict)
+    # What reducers have worked out, under keys of their own. It ends with the save, as a cache must.
+    worked_out: dict[Any, Any] = field(default_factory=dict)
+
+    def as_buffer(self, library: str, recipe: Recipe, contents: bytes | memoryview = b"") -> Recipe:
+        """Sends it beside the pickle, and returns the reduction that refers to it."""
+        return rebuild.buffer, (self, self.outbox.post(library, recipe, contents))
 
 
-# Returns what `__reduce__` would, or NotImplemented to leave the object to the usual machinery.
-Reducer = Callable[[Packing, Any], Any]
+def stand_ins(namespace: dict[Any, Any], context: object) -> list[Any]:
+    """Never sent: each end starts its memo with its own. The order is part of `rebuild.FORMAT`."""
+    return [namespace, context, vars(builtins), sys.modules, sys.path]

@@ -13,6 +13,7 @@ from itertools import chain, islice
 from typing import Any
 
 from safe_torch.variables.memory import is_a, plain_array
+from safe_torch.variables.memory import storage_of as storage_of
 from safe_torch.variables.origins import module_of
 
 _ATOMS = frozenset(map(id, (int, float, complex, bool, str, type(None))))
@@ -132,16 +133,3 @@ def _tensor_children(tensor: Any) -> Iterable[Any]:
     with torch._C.DisableTorchFunction():
         has_grad = torch.Tensor.is_leaf.__get__(tensor) or torch.Tensor.retains_grad.__get__(tensor)
         return [*gc.get_referents(tensor), torch.Tensor.grad.__get__(tensor) if has_grad else None]
-
-
-def storage_of(value: Any) -> Any:
-    """The storage of a dense tensor; None for anything else."""
-    if not is_a(value, "torch", "Tensor"):
-        return None
-    torch = sys.modules["torch"]
-    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return None
-    with torch._C.DisableTorchFunction():
-        if torch.Tensor.layout.__get__(value) is not torch.strided or not torch._C._has_storage(value):
-            return None
-        return torch.Tensor.untyped_storage(value)

@@ -8,15 +8,18 @@ are rebuilt as views of it. Usually a chain of `base` attributes leads to the ow
 import array
 import bisect
 import mmap
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from safe_torch.variables.memory import extent_of, is_a, is_readable, plain_array, prefer_huge_pages
-from safe_torch.variables.parcels import Recipe
-from safe_torch.variables.reachable import storage_of
+from safe_torch.base.objects import is_a
+from safe_torch.base.procfs import Maps
+from safe_torch.variables import rebuild
+from safe_torch.variables.memory import extent_of, is_readable, plain_array, storage_of
 from safe_torch.variables.reasons import CannotMove
+from safe_torch.variables.stream import Recipe
 
 # These are pickled in their own right, so a view can simply refer to them.
 _BUFFERS = (bytes, bytearray, array.array, mmap.mmap)
@@ -25,10 +28,11 @@ _ALIGNMENT = 16
 
 @dataclass(eq=False)
 class Block:
-    """An allocation that travels as a parcel."""
+    """An allocation that travels as a buffer."""
 
     start: int
     size: int
+    library: str  # that the recipe needs
     recipe: Recipe
     # Held so that the address is not reused for something else.
     owner: Any
@@ -125,25 +129,17 @@ def _span_of(value: Any) -> _Span | None:
 def _block(start: int, size: int, owner: Any) -> Block:
     if is_a(owner, "numpy", "ndarray") and owner.flags.owndata:
         layout = plain_array(owner)
-        return Block(start, size, (_new_array, (layout.shape, layout.dtype, layout.strides)), owner)
+        return Block(start, size, "numpy", (rebuild.new_array, (layout.shape, layout.dtype, layout.strides)), owner)
     if not is_readable(start, size):
         raise CannotMove("its memory cannot be read (it is unmapped, pinned, or past the end of its file)")
     if is_a(owner, "torch", "UntypedStorage"):
-        return Block(start, size, (new_storage, (size,)), owner)
+        return Block(start, size, "torch", (rebuild.new_storage, (size, is_in_shared_memory(owner))), owner)
     # Starting at an aligned address keeps every view as aligned as it was.
     padding = start % _ALIGNMENT
-    return Block(start - padding, size + padding, (bytearray, (size + padding,)), owner)
+    return Block(start - padding, size + padding, "builtins", (bytearray, (size + padding,)), owner)
 
 
-def _new_array(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...]) -> Any:
-    import numpy
-
-    return numpy.ndarray(shape, dtype, strides=strides)
-
-
-def new_storage(size: int) -> Any:
-    import torch
-
-    storage = torch.UntypedStorage(size, device="cpu")
-    prefer_huge_pages(storage.data_ptr(), size)
-    return storage
+def is_in_shared_memory(storage: Any) -> bool:
+    """torch also calls a private map of a file shared."""
+    found = Maps.of(os.getpid()).at(storage.data_ptr()) if storage.is_shared() else None
+    return found is not None and found.permissions.endswith("s")

@@ -4,6 +4,8 @@ import os
 import time
 from typing import Any
 
+from safe_torch.variables import class_identity
+
 
 class Origins:
     def __init__(self, shell: Any) -> None:
@@ -17,9 +19,12 @@ class Origins:
         self.pid = os.getpid()
         before, cell = self._identities, self._shell.execution_count - 1
         self._identities = {name: id(value) for name, value in list(self._shell.user_ns.items())}
-        self.cells.update(
-            (name, cell) for name, _ in self._identities.items() - before.items() if isinstance(name, str)
-        )
+        for name, _ in self._identities.items() - before.items():
+            if isinstance(name, str):
+                self.cells[name] = cell
+            value = self._shell.user_ns.get(name)
+            if issubclass(type(value), type):
+                class_identity.mark(value)  # before the snapshot, whose instances may come back here
 
     def inherit(self, cells: dict[str, int]) -> None:
         self.note_cell()

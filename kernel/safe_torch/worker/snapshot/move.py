@@ -1,4 +1,4 @@
-"""The two ends of a move, as the supervisor drives them. `namespace` does the moving itself."""
+"""The two ends of a move, as the supervisor drives them. `live_move` does the moving itself."""
 
 import multiprocessing.process
 import os
@@ -12,21 +12,20 @@ from typing import Any, NoReturn
 from safe_torch.base import linux
 from safe_torch.examine import describe
 from safe_torch.forking.reviving import Revival
-from safe_torch.protocol import messages, moves
+from safe_torch.live_move import receiving, sending
+from safe_torch.live_move.leaving import close_what_stays
+from safe_torch.protocol import moves
 from safe_torch.protocol.files import Children
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.variables.gpu.barrier import bar_the_device
 from safe_torch.variables.gpu.fetching import Fetched
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.leaving import close_what_stays
-from safe_torch.variables.receiving import LoadFailed, load
-from safe_torch.variables.sending import dump
 from safe_torch.variables.steps import Step, variable_name
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import restoring
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.origins import Origins
-from safe_torch.worker.kernel.shell_state import host_for
+from safe_torch.worker.kernel.shell_state import host_for, start_up_variables
 from safe_torch.worker.snapshot.dormant import ForkState, ending_on_failure
 
 _LEAVING_THE_CELL = Step("setting", "leaving the cell")
@@ -49,6 +48,7 @@ class Sender:
         linux.die_with_parent()
         self._skipped = {Step(step.kind, step.name): reason for step, reason in self.order.skipped}
         self._notes = restoring.for_a_sender(fork_state.descriptors, self.order.files_at_exit)
+        self._timers = fork_state.for_fixups.get("Interval timers")
         context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
         fixups.apply(fork_state.for_fixups, context, for_a_move=True)
         revival.for_a_move()
@@ -67,10 +67,13 @@ class Sender:
 
     def send(self) -> NoReturn:
         with ending_on_failure(self.link):
-            host, keys = host_for(self.shell, self.origins), describe.keys_of(self.shell)
+            host = host_for(self.shell, self.origins, self._timers)
+            keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
             with _stream_on(self.descriptor) as stream:
-                departure = dump(stream, host, keys, self.copies, _progress_to(self.link), self._skipped, fetched)
+                departure = sending.send(
+                    stream, host, keys, self.copies, _progress_to(self.link), self._skipped, fetched
+                )
             sent = moves.Sent(
                 moved=[name for name in map(variable_name, keys) if name not in departure.lost],
                 left=moves.LeftBehind(departure.finalizers_moved, departure.attributes_left),
@@ -89,11 +92,9 @@ def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
     _, (descriptor, *fetched_file) = link.expect(moves.Receive)
     try:
         with _stream_on(descriptor) as stream, shell.builtin_trap:  # imports look for `get_ipython`, as in a cell
-            arrival = load(
+            arrival = receiving.receive(
                 stream, host_for(shell, origins), _progress_to(link), fetched_file=next(iter(fetched_file), None)
             )
-    except LoadFailed as failure:
-        link.send(messages.Failed(str(failure)))
     except EOFError:
         link.send(moves.CutShort())
     else:

@@ -2,17 +2,18 @@
 
 import copyreg
 import sys
-import warnings
 from typing import Any
 
-from safe_torch.variables.gpu.placement import Placement
-from safe_torch.variables.memory import is_a, window
+from safe_torch.variables import rebuild
+from safe_torch.variables.gpu.devices import Devices, bytes_of, current_devices
+from safe_torch.variables.memory import storage_of
 from safe_torch.variables.packing import Packing
-from safe_torch.variables.reachable import storage_of
 from safe_torch.variables.reasons import CannotMove
-from safe_torch.variables.regions import new_storage
+from safe_torch.variables.reducers.mapped_files import file_mapping_at
+from safe_torch.variables.regions import is_in_shared_memory
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_NO_LONGER_SHARED = "Tensors in shared memory are in new shared memory, which no other process has yet: {}."
 _DETACHED = "Tensors computed from others kept their values but not their autograd graph: {}."
 
 
@@ -29,16 +30,31 @@ def reduce_tensor(packing: Packing, tensor: Any) -> Any:
         if storage is None or not _is_ordinary(tensor):
             return _reduce_unusual(tensor, links)
         _check_fits(tensor, storage)
-        device = packing.copies.devices.device_of(storage)
+        device = _devices(packing).device_of(storage)
         if device is not None:
             storage = _data_on_the_host(packing, tensor, storage)
+        elif not storage.filename and is_in_shared_memory(storage):
+            packing.remarks.append((_NO_LONGER_SHARED, tensor))
         geometry = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad and tensor.is_leaf)
-        state = (torch._utils._get_obj_state(tensor), links, packing.placement, device)
-        return _tensor, (type(tensor), storage, *geometry, *flags), state, None, None, _set_state
+        flags = (tensor.is_conj(), tensor.is_neg(), tensor.requires_grad and tensor.is_leaf, tensor.is_inference())
+        state = (torch._utils._get_obj_state(tensor), links, packing, device)
+        return rebuild.tensor, (type(tensor), storage, *geometry, *flags), state, None, None, rebuild.fill_tensor
+
+
+def _devices(packing: Packing) -> Devices:
+    if "devices" not in packing.worked_out:
+        packing.worked_out["devices"] = packing.copies.devices if packing.copies else current_devices()
+    return packing.worked_out["devices"]
 
 
 def _data_on_the_host(packing: Packing, tensor: Any, storage: Any) -> Any:
+    if packing.copies is None:
+        key = "download", storage._cdata
+        if key not in packing.worked_out:
+            copy = rebuild.new_storage(storage.nbytes())
+            _devices(packing).download(bytes_of(storage), bytes_of(copy))
+            packing.worked_out[key] = copy, storage  # Held so that its key is not used again.
+        return packing.worked_out[key][0]
     fetched = packing.fetched.get(storage._cdata)
     if fetched is not None and fetched.size == storage.nbytes():
         return fetched
@@ -50,7 +66,7 @@ def _data_on_the_host(packing: Packing, tensor: Any, storage: Any) -> Any:
 
 
 def reduce_fetched(packing: Packing, fetched: Any) -> Any:
-    return Placement.fetched_storage, (packing.placement, fetched.offset, fetched.size)
+    return rebuild.fetched_storage, (packing, fetched.offset, fetched.size)
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -71,74 +87,31 @@ def _reduce_unusual(tensor: Any, links: dict[str, Any]) -> Any:
         raise CannotMove("it holds a kind of GPU tensor that has no host copy (sparse, quantized or a subclass)")
     if tensor.is_quantized:
         _check_fits(tensor, tensor.untyped_storage())
+    is_inference = tensor.is_inference()
     if not tensor.is_leaf:
         tensor = tensor.detach()
     elif tensor.requires_grad:
         links["requires_grad"] = True
     with sys.modules["torch"].no_grad():
         make, arguments, *rest = tensor.__reduce_ex__(2)
-    return (make, arguments, *rest) if rest else (make, arguments, links, None, None, _set_links)
-
-
-def _tensor(
-    kind: type,
-    storage: Any,
-    dtype: Any,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    conjugate: bool,
-    negative: bool,
-    requires_grad: bool,
-) -> Any:
-    import torch
-
-    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
-    torch._C._set_conj(tensor, conjugate)
-    torch._C._set_neg(tensor, negative)
-    if kind is torch.Tensor:
-        return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
-
-
-def _set_state(tensor: Any, state: tuple[Any, dict[str, Any], Placement, str | None]) -> None:
-    attributes, links, placement, device = state
-    if attributes:
-        sys.modules["torch"]._utils._set_obj_state(tensor, attributes)
-    _set_links(tensor, links)
-    if device is not None:
-        placement.add(tensor, device)
-
-
-def _set_links(tensor: Any, links: dict[str, Any]) -> None:
-    for name, link in links.items():
-        setattr(tensor, name, link)
+    if is_inference:
+        make, arguments = rebuild.inference_tensor, (make, arguments)
+    return (make, arguments, *rest) if rest else (make, arguments, links, None, None, rebuild.set_attributes)
 
 
 def reduce_storage(packing: Packing, storage: Any) -> Any:
-    if storage.device.type != "cpu" or packing.copies.devices.device_of(storage):
+    if storage.device.type != "cpu" or _devices(packing).device_of(storage):
         raise CannotMove("it holds a bare GPU storage")
     if not storage.nbytes():
-        return new_storage, (0,)
+        return rebuild.new_storage, (0,)
+    if storage.filename and (mapping := file_mapping_at(storage.data_ptr())):
+        return rebuild.mapped_storage, (mapping.path, storage.nbytes())
     memory, start = packing.regions.locate(storage)
-    return _storage, (memory, storage.data_ptr() - start, storage.nbytes())
-
-
-def _storage(memory: Any, offset: int, size: int) -> Any:
-    import torch
-
-    if is_a(memory, "torch", "UntypedStorage") and memory.nbytes() == size:
-        return memory
-    return torch.frombuffer(window(memory, offset, size), dtype=torch.uint8).untyped_storage()
+    return rebuild.storage_within, (memory, storage.data_ptr() - start, storage.nbytes())
 
 
 def reduce_typed_storage(packing: Packing, storage: Any) -> Any:
-    return _typed_storage, (storage._untyped_storage, storage.dtype)
-
-
-def _typed_storage(storage: Any, dtype: Any) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype)
+    return rebuild.typed_storage, (storage._untyped_storage, storage.dtype)
 
 
 def reduce_generator(packing: Packing, generator: Any) -> Any:

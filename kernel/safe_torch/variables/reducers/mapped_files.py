@@ -5,16 +5,17 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from safe_torch.base.procfs import Maps
+from safe_torch.variables import rebuild
 from safe_torch.variables.memory import extent_of, is_readable, memory_at
 from safe_torch.variables.packing import Packing
-from safe_torch.variables.parcels import Inbox
 from safe_torch.variables.reasons import CannotMove
 
 _COMPARED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Mapping:
+class FileMapping:
     path: str
     offset: int
     access: int
@@ -24,35 +25,31 @@ def reduce_mmap(packing: Packing, mapped: mmap.mmap) -> Any:
     if mapped.closed:
         raise CannotMove("it holds a memory map that was closed")
     start, size = extent_of(mapped)
-    mapping = _file_mapping_at(start)
+    mapping = file_mapping_at(start)
     if not is_readable(start, size) or (mapping and os.stat(mapping.path).st_size < mapping.offset + size):
         raise CannotMove("it is mapped from a file that has been truncated")
     if mapping is None:
         packing.remarks.append(
             ("Memory maps without a file on disk were copied, and are no longer shared: {}.", mapped)
         )
-        packing.outbox.post((mmap.mmap, (-1, size)), memory_at(start, size))
-        return Inbox.take, (packing.outbox,), mapped.tell(), None, None, mmap.mmap.seek
+        made = packing.as_buffer("mmap", (mmap.mmap, (-1, size)), memory_at(start, size))
+        return *made, mapped.tell(), None, None, mmap.mmap.seek
     edits = _private_edits(packing, mapped, mapping) if mapping.access == mmap.ACCESS_COPY else []
-    return _map_again, (mapping, size, edits), mapped.tell(), None, None, mmap.mmap.seek
+    arguments = (mapping.path, mapping.offset, size, mapping.access, edits)
+    return rebuild.mapped_file, arguments, mapped.tell(), None, None, mmap.mmap.seek
 
 
-def _file_mapping_at(address: int) -> _Mapping | None:
+def file_mapping_at(address: int) -> FileMapping | None:
     """None unless the address maps a file that can still be opened by its name."""
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, permissions, offset, _device, _inode, *rest = line.rstrip(b"\n").split(maxsplit=5)
-            start, end = (int(bound, 16) for bound in span.split(b"-"))
-            if start <= address < end:
-                if not rest or rest[0].endswith(b" (deleted)") or not os.path.isfile(rest[0]):
-                    return None
-                writable = mmap.ACCESS_WRITE if permissions.endswith(b"s") else mmap.ACCESS_COPY
-                access = writable if b"w" in permissions else mmap.ACCESS_READ
-                return _Mapping(os.fsdecode(rest[0]), int(offset, 16) + address - start, access)
-    return None
+    found = Maps.of(os.getpid()).at(address)
+    if found is None or found.path.endswith(" (deleted)") or not os.path.isfile(found.path):
+        return None
+    writable = mmap.ACCESS_WRITE if found.permissions.endswith("s") else mmap.ACCESS_COPY
+    access = writable if "w" in found.permissions else mmap.ACCESS_READ
+    return FileMapping(found.path, found.offset + address - found.start, access)
 
 
-def _private_edits(packing: Packing, mapped: mmap.mmap, mapping: _Mapping) -> list[tuple[int, bytes]]:
+def _private_edits(packing: Packing, mapped: mmap.mmap, mapping: FileMapping) -> list[tuple[int, bytes]]:
     """The parts of a copy-on-write map that differ from its file."""
     edits = []
     with open(mapping.path, "rb") as file:
@@ -63,11 +60,3 @@ def _private_edits(packing: Packing, mapped: mmap.mmap, mapping: _Mapping) -> li
                 edits.append((position, part))
             packing.tick()
     return edits
-
-
-def _map_again(mapping: _Mapping, size: int, edits: list[tuple[int, bytes]]) -> mmap.mmap:
-    with open(mapping.path, "r+b" if mapping.access == mmap.ACCESS_WRITE else "rb") as file:
-        mapped = mmap.mmap(file.fileno(), size, access=mapping.access, offset=mapping.offset)
-    for position, part in edits:
-        mapped[position : position + len(part)] = part
-    return mapped

@@ -1,0 +1,90 @@
+"""The old process's end of a live move. It runs in a throwaway copy of that process."""
+
+import contextlib
+import gc
+import socket
+import sys
+import types
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from safe_torch.live_move.conversation import Conversation, Item, Round, RoundResult, Summary
+from safe_torch.live_move.library_stage import LibrarySender
+from safe_torch.variables.gpu.fetching import Fetched, proven
+from safe_torch.variables.gpu.host_copies import HostCopies
+from safe_torch.variables.host import Host
+from safe_torch.variables.origins import globals_of_the_users_modules
+from safe_torch.variables.save import Saver, in_loading_order, ready_to_pickle
+from safe_torch.variables.steps import Progress, Report, Skip
+
+_SOCKET_BUFFER_BYTES = 4 << 20
+
+
+@dataclass
+class Departure:
+    """For the old process, whose objects have the same ids as this copy's."""
+
+    lost: dict[str, str]  # by variable, why
+    finalizers_moved: list[int]
+    attributes_left: list[tuple[int, str]]
+
+
+def send(
+    stream: socket.socket,
+    host: Host,
+    keys: Sequence[Hashable],
+    copies: HostCopies,
+    progress: Report,
+    skip: Skip | None = None,
+    fetched: Sequence[Fetched] = (),
+) -> Departure:
+    """The receiver must be running at the same time. Raises EOFError or OSError if it leaves."""
+    # This process is about to end, and finalizers must not act on what the original still uses.
+    gc.disable()
+    stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
+    values = {key: host.namespace[key] for key in keys if key in host.namespace}
+    with contextlib.closing(Conversation(stream, Progress(progress, skip))) as conversation:
+        libraries = LibrarySender(conversation, host)
+        libraries.read_settings()
+        if torch := sys.modules.get("torch"):
+            torch.set_default_device(None)
+        with ready_to_pickle(copies):
+            peer = libraries.compare_modules()
+            saver = Saver(conversation.writer, values, host.namespace, peer, copies, globals_of_the_users_modules)
+            saver.packing.fetched = proven(fetched, copies)
+            libraries.share_containers(saver)
+            rounds = _Rounds(conversation, saver)
+            # Making a class may register it, as the changes to modules do too.
+            first = [key for key in in_loading_order(values) if issubclass(type(values[key]), types.ModuleType | type)]
+            rounds.send(first, libraries.items_before_variables(), is_final=False)
+            rounds.send([key for key in values if not issubclass(type(values[key]), types.ModuleType | type)], [], True)
+            rounds.send([], libraries.items_after_variables(), is_final=True)
+            conversation.send(Summary(rounds.lost, libraries.losses(), saver.notes(rounds.lost), copies.device_state))
+    return Departure(rounds.lost, rounds.clean_ups, libraries.attributes_left())
+
+
+class _Rounds:
+    def __init__(self, conversation: Conversation, saver: Saver) -> None:
+        self.lost: dict[str, str] = {}
+        self.clean_ups: list[int] = []
+        self._conversation, self._saver = conversation, saver
+        self._items: dict[int, Item] = {}  # by number in the stream
+
+    def send(self, keys: Iterable[Hashable], items: list[Item], is_final: bool) -> None:
+        conversation, saver = self._conversation, self._saver
+        conversation.send(Round(is_final))
+        for key in keys:
+            saver.put_variable(key)
+        for item in items:
+            self._items[saver.items] = item
+            saver.put(item.step, None, item.call)
+        saver.finish()
+        failures, self.clean_ups = conversation.receive(RoundResult)
+        instead: list[Item] = []
+        for number, step, reason in failures:
+            if number in self._items:
+                instead += self._items[number].on_failure(reason) or ()
+            else:
+                self.lost[step.name] = reason
+        if instead:
+            self.send([], instead, is_final)
