@@ -13,11 +13,11 @@ import select
 import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from safe_torch.variables.load import Failure
 from safe_torch.variables.steps import Progress, Step
-from safe_torch.variables.stream import PROTOCOL, Reader, Record, Writer, dumps, loads
+from safe_torch.variables.stream import PROTOCOL, Reader, Record, Source, Writer, dumps, loads
 
 _BUFFER_BYTES = 1 << 16
 _Message = TypeVar("_Message")
@@ -58,7 +58,7 @@ class Conversation:
         self._stream = stream
         self._sink, self._source = stream.makefile("wb", _BUFFER_BYTES), stream.makefile("rb", _BUFFER_BYTES)
         self.progress, self.work_on, self.tick = progress, progress.work_on, progress.tick
-        self.writer, self.reader = Writer(self._sink, progress), Reader(self._source, progress)
+        self.writer, self.reader = Writer(self._sink, progress), Reader(cast(Source, self._source), progress)
 
     def close(self) -> None:
         """Leaves the socket open, for its owner to close."""

@@ -23,6 +23,8 @@ _FETCHES = frozenset(pickle.BINGET + pickle.LONG_BINGET)
 _REWRITTEN = _FETCHES | {_MEMOIZE, _FRAME}
 _FILLS = frozenset(pickle.APPEND + pickle.APPENDS + pickle.SETITEM + pickle.SETITEMS + pickle.ADDITEMS + pickle.BUILD)
 _DROPS = frozenset(pickle.POP + pickle.POP_MARK)
+# Then POP. The arguments of any other call are memoized, and any other POP drops a second copy made in a circle.
+_SETS_THE_STATE = (pickle.TUPLE2[0], pickle.REDUCE[0])
 _IDLE = frozenset(pickle.PROTO + pickle.FRAME + pickle.STOP)
 _TICK_BYTES = 1 << 16
 
@@ -144,7 +146,7 @@ class _Item:
         extents: list[list[int]] = []
         stack: list[list[int]] = []
         marks: list[tuple[int, int]] = []  # the depth of the stack, and the position
-        operands = _operand_counts()
+        operands, before = _operand_counts(), (0, 0)
         for opcode, start, end in self._opcodes(0, len(self._data), set(range(256)) - _IDLE):
             if opcode == _MARK:
                 marks.append((len(stack), start))
@@ -160,8 +162,9 @@ class _Item:
                 del stack[depth:]
                 if opcode not in _FILLS and opcode not in _DROPS:
                     stack.append([start, end])
-                elif len(stack) > (marks[-1][0] if marks else 0):  # A call whose result is dropped sets the state.
+                elif opcode in _FILLS or before == _SETS_THE_STATE:
                     stack[-1][1] = end
+            before = (before[1], opcode)
         return extents
 
     def _opcodes(self, at: int, end: int, wanted: Container[int]) -> Iterator[tuple[int, int, int]]:

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -52,7 +52,7 @@ class Sender:
         context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
         fixups.apply(fork_state.for_fixups, context, for_a_move=True)
         revival.for_a_move()
-        self._threads = [thread.name for thread in revival.lost if not _is_a_helper(thread)]
+        self._threads = [thread.name for thread in revival.lost if not is_a_helper(thread)]
 
     def send_unless_the_cell_must_end_first(self, can_unwind: bool, cell_awaits: bool) -> None:
         """In a checkpoint, `no_grad` and the like are still in force, and would move as if they were for good."""
@@ -65,7 +65,7 @@ class Sender:
             self._notes.append("The cell's `with` blocks could not be closed, so what they had set is still in force.")
         self.send()
 
-    def send(self) -> NoReturn:
+    def send(self, notes: Sequence[str] = ()) -> NoReturn:
         with ending_on_failure(self.link):
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
@@ -80,8 +80,8 @@ class Sender:
                 made_in=self.origins.cells,
                 cell_numbers=internals.cell_numbers(self.shell),
                 threads=self._threads,
-                children=Children(to_end=_pool_workers()),
-                notes=self._notes,
+                children=Children(to_end=pool_workers()),
+                notes=[*self._notes, *notes],
             )
             self.link.send(sent)
         os._exit(0)
@@ -118,14 +118,14 @@ def leave(shell: Any, order: moves.Leave) -> NoReturn:
         os._exit(0)
 
 
-def _pool_workers() -> list[int]:
+def pool_workers() -> list[int]:
     """They would wait for work for ever, and hold on to a GPU that they had inherited."""
     daemons = [process.pid for process in vars(multiprocessing.process)["_children"] if process.daemon]
     managers = (each for name in _EXECUTORS for each in getattr(sys.modules.get(name), "_threads_wakeups", ()))
     return daemons + [pid for manager in managers for pid in manager.processes]
 
 
-def _is_a_helper(thread: threading.Thread) -> bool:
+def is_a_helper(thread: threading.Thread) -> bool:
     """A pool's worker or a progress bar's monitor, which is started again when it is needed."""
     runs = getattr(thread, "_target", None) or type(thread)
     return str(getattr(runs, "__module__", "")).startswith(_HELPER_THREADS)
@@ -139,3 +139,6 @@ def _stream_on(descriptor: int) -> socket.socket:
 
 def _progress_to(link: LinkToSupervisor) -> Callable[[Step, int], None]:
     return lambda step, size: link.send(moves.Progress(moves.Step(*step), size))
+
+
+_pool_workers, _is_a_helper = pool_workers, is_a_helper
