@@ -264,7 +264,7 @@ class Notebook:
             others[:] = [each for each in self.family() if each in children and each.pid != worker]
             return list(map(name_of, others)) == ["snapshot"] and others[0].status() == psutil.STATUS_SLEEPING
 
-        assert eventually(has_reported)
+        assert eventually(has_reported), others
         return others[0]
 
     def close(self):

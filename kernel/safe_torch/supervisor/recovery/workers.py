@@ -45,9 +45,6 @@ class Workers:
         spawned, self.spawned = self.spawned or self.spawner.spawn_worker(), None
         process = Process(spawned.link, self.reaper)
         process.identify(spawned.pid)
-        return self._hold(process)
-
-    def _hold(self, process: Process) -> WorkerHandle:
         process.on_copy_wanted = self.on_copy_wanted
         self._workers.append(worker := WorkerHandle(process))
         return worker
@@ -70,7 +67,8 @@ class Workers:
     ) -> tuple[WorkerHandle, Ready]:
         copy = await self.store.copy_of(snapshot)
         try:
-            worker = self._hold(copy)
+            copy.on_copy_wanted = self.on_copy_wanted
+            self._workers.append(worker := WorkerHandle(copy))
         except BaseException:
             copy.kill()
             raise

@@ -76,7 +76,23 @@ class SnapshotStore:
             snapshot.cell = self._timeline.running
         else:
             self.why_behind = ""
-        self._adopting = asyncio.create_task(self._adopt(snapshot, after=self._adopting))
+
+        async def adopt_in_turn(earlier: asyncio.Task[None] | None) -> None:
+            try:
+                if earlier:
+                    await asyncio.wait([earlier])
+                await self._adopt(snapshot)
+            except Exception as failure:
+                reason = f"a snapshot could not be made: {why_it_failed(failure)}"
+                if snapshot not in self.held:
+                    snapshot.process.kill()
+                    if snapshot.kind == "after_cell":
+                        self.why_behind, snapshot.use = reason, Use.ROLLBACK
+                    self.on_loss(snapshot, reason)
+            finally:
+                self._pending.remove(snapshot)
+
+        self._adopting = asyncio.create_task(adopt_in_turn(self._adopting))
 
     def add_failed_copy(self, process: Process) -> Snapshot:
         """It was never a healthy worker's to describe, so what is known of its GPU comes from the last one that was."""
@@ -89,23 +105,11 @@ class SnapshotStore:
         )
         return snapshot
 
-    async def _adopt(self, snapshot: Snapshot, after: asyncio.Task[None] | None) -> None:
-        try:
-            if after:
-                await asyncio.wait([after])
-            dormant = await snapshot.process.expect(Dormant, self._timeout)
-            snapshot.process.identify(dormant.pid)
-            snapshot.progress = dormant.progress
-        except Exception as failure:
-            snapshot.process.kill()
-            reason = f"a snapshot could not be made: {why_it_failed(failure)}"
-            if snapshot.kind == "after_cell":
-                self.why_behind, snapshot.use = reason, Use.ROLLBACK
-            self.on_loss(snapshot, reason)
-        else:
-            self._hold(snapshot)
-        finally:
-            self._pending.remove(snapshot)
+    async def _adopt(self, snapshot: Snapshot) -> None:
+        dormant = await snapshot.process.expect(Dormant, self._timeout)
+        snapshot.process.identify(dormant.pid)
+        snapshot.progress = dormant.progress
+        self._hold(snapshot)
 
     def _hold(self, snapshot: Snapshot) -> None:
         if snapshot.kind == "after_cell":
