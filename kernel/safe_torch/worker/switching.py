@@ -51,9 +51,9 @@ class SwitchRequests:
         if identity != self._supervisor_link.identity:
             return
         others = (each for each in threading.enumerate() if each is not threading.main_thread())
-        threads = [each.name for each in others if not (internals.is_kernel_thread(each) or move._is_a_helper(each))]
+        threads = [each.name for each in others if not (internals.is_kernel_thread(each) or move.is_a_helper(each))]
         self._supervisor_link.writer.write_event(
-            messages.SwitchReady(action, why_no_snapshot, move._pool_workers(), threads)
+            messages.SwitchReady(action, why_no_snapshot, move.pool_workers(), threads)
         )
         if isinstance(verdict := self.verdicts.get(), moves.Leave):
             move.leave(self._shell, verdict)

@@ -166,7 +166,7 @@ class Worker:
             sender.prepare(fork_state, revival)
             if failed_frames is not None:
                 sender.send()
-            self._checkpoints.after_leaving = sender.send
+            self._checkpoints.after_leaving = lambda: sender.send(self._checkpoints.leaving_notes)
             sender.send_unless_the_cell_must_end_first(self._checkpoints.can_unwind_cell, self._checkpoints.cell_awaits)
             return
         from safe_torch.worker.snapshot.promotion import promote

@@ -46,4 +46,4 @@ def _is_users(shell: Any, frame: FrameType) -> bool:
 
 
 def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    return f"{frame.f_globals.get('__name__')}."
