@@ -2,7 +2,7 @@
 
 import pytest
 
-AT_SNAPSHOT = "mends.descriptors_to_keep = lambda: os.kill(os.getpid(), signal.SIGINT) or set()"
+AT_SNAPSHOT = "fixups.descriptors_to_keep = lambda: os.kill(os.getpid(), signal.SIGINT) or set()"
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_freeze_inside_the_fork_is_ended_by_the_watchdog(open_notebook):
 
 def test_stop_during_a_snapshot_still_ends_run_all(nb):
     nb.ok("import os, signal")
-    hook = nb.send("input(); from safe_torch.worker.snapshot import mends\n" + AT_SNAPSHOT)
+    hook = nb.send("input(); from safe_torch.worker import fixups\n" + AT_SNAPSHOT)
     queued = nb.send("1")
     assert nb.wait_until(lambda: hook.prompt is not None)
     nb.client.input("")

@@ -146,13 +146,18 @@ def test_a_thread_that_cannot_be_paused_is_undisturbed_and_named(nb):
 
 
 WAITS = """
-import ctypes, select, selectors, threading, time
-libc, ended = ctypes.CDLL(None), {}
+import ctypes, select, selectors, signal, socket, struct, threading, time
+libc, ended, second = ctypes.CDLL(None, use_errno=True), {}, (ctypes.c_long * 2)(1, 0)
+quiet, other_end = socket.socketpair(); quiet.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack('ll', 1, 0))
+timed_out = lambda result: (result, ctypes.get_errno()) != (-1, 11)
 waits = {
     'usleep': lambda: libc.usleep(1_000_000), 'poll': lambda: libc.poll(None, 0, 1000),
     'epoll': lambda: libc.epoll_wait(libc.epoll_create1(0), ctypes.create_string_buffer(16), 1, 1000),
     'select': lambda: libc.select(0, None, None, None, (ctypes.c_long * 2)(1, 0)),
     'selector': lambda: len(selectors.EpollSelector().select(1)), 'sleep': lambda: time.sleep(1) or 0,
+    'sigtimedwait': lambda: signal.sigtimedwait([signal.SIGUSR2], 1) is not None,
+    'native sigtimedwait': lambda: timed_out(libc.sigtimedwait(bytes(128), None, second)),
+    'recv': lambda: timed_out(libc.recv(quiet.fileno(), ctypes.create_string_buffer(1), 1, 0)),
 }
 def wait(name):
     started = time.monotonic()
@@ -163,8 +168,40 @@ for name in waits: threading.Thread(target=wait, args=[name], daemon=True).start
 
 def test_timed_waits_end_neither_early_nor_never_under_a_stream_of_snapshots(nb):
     nb.ok(WAITS)
-    assert eventually(lambda: nb.value("len(ended)") == "6")
-    assert nb.value("set(ended.values())") == "{(0, True)}"
+    assert eventually(lambda: nb.value("len(ended) == len(waits)") == "True")
+    assert nb.value("set(ended.values()), list(second)") == "({(0, True)}, [1, 0])"
+
+
+CHECKS_ITS_ID = """
+#include <pthread.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+static struct { pid_t owner; int starts; sem_t job, done; } *pool;
+static void *serve(void *_) { for (;;) if (!sem_wait(&pool->job)) sem_post(&pool->done); }
+int use(void) {
+    if (!pool) pool = calloc(1, sizeof *pool);
+    if (pool->owner != getpid()) {
+        pthread_t thread; pool->owner = getpid(); pool->starts++; pthread_create(&thread, 0, serve, 0);
+    }
+    sem_post(&pool->job); sem_wait(&pool->done);
+    return pool->starts;
+}
+int signal_self(void) { return kill(getpid(), 0); }
+"""
+
+
+def test_a_pool_that_checks_its_process_id_restarts_only_where_its_threads_are_gone(nb):
+    pytest.importorskip("numexpr")
+    nb.load_native(CHECKS_ITS_ID)
+    nb.ok("import os, numexpr as ne, numpy as np; ne.set_num_threads(4); a = np.arange(3e5); ne.evaluate('a + 1')")
+    nb.ok("lib.use(); wrong = lambda: [k for k in range(20) if (ne.evaluate('a + k') != a + k).any()]")
+    for _ in range(2):
+        nb.crash()
+        assert nb.value("lib.use(), lib.signal_self(), wrong()") == "(1, 0, [])"
+    in_a_fork = "os.waitstatus_to_exitcode(os.waitpid(os.fork() or os._exit(lib.use() + len(wrong())), 0)[1])"
+    assert nb.value(in_a_fork) == "2"
 
 
 @pytest.fixture(params=[[], [NO_PAUSING]], ids=["paused", "plain fork"])

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import threading
 import time
 from typing import NamedTuple
 
@@ -10,23 +11,24 @@ from safe_torch.base.linux import libc_holding_gil as libc
 from safe_torch.base.linux import system_call
 
 POLL, YIELD, NANOSLEEP, RECEIVE, FUTEX, RESTART, CLOCK_NANOSLEEP = 7, 24, 35, 45, 202, 219, 230
+CONNECT, SIGNAL_WAIT, SEMAPHORE_WAIT, EPOLL_WAIT_PRECISELY = 42, 128, 220, 441
 EPOLL_WAITS = (232, 281)
+SOCKET_WAITS = (RECEIVE, CONNECT, 0, 19, 47, 299, 43, 288)  # and read, readv, recvmsg, recvmmsg, accept, accept4
 # A signal costs these nothing that making the call again does not give back. A write would come up short.
 _WAITS = {
-    *(POLL, NANOSLEEP, RECEIVE, FUTEX, RESTART, CLOCK_NANOSLEEP, *EPOLL_WAITS),
-    *(0, 19, 47, 299),  # read, readv, recvmsg, recvmmsg
-    *(23, 270, 271, 441),  # select, pselect6, ppoll, epoll_pwait2
-    *(34, 128, 130),  # pause, rt_sigtimedwait, rt_sigsuspend
-    *(42, 43, 288),  # connect, accept, accept4
+    *(POLL, NANOSLEEP, FUTEX, RESTART, CLOCK_NANOSLEEP, SIGNAL_WAIT, SEMAPHORE_WAIT, EPOLL_WAIT_PRECISELY),
+    *EPOLL_WAITS,
+    *SOCKET_WAITS,
+    *(23, 270, 271),  # select, pselect6, ppoll
+    *(34, 130),  # pause, rt_sigsuspend
     *(61, 247),  # wait4, waitid
     *(72, 73),  # fcntl, flock
-    *(65, 70, 220, 243),  # semop, msgrcv, semtimedop, mq_timedreceive
+    *(65, 70, 243),  # semop, msgrcv, mq_timedreceive
 }
 _WAIT_FOR_ALL, _ABSOLUTE = 0x100, 1
 _FUTEX_WAIT, _FUTEX_WAIT_UNTIL, _FUTEX_PRIVATE, _FUTEX_REALTIME = 0, 9, 128, 256
 _ONE_THREADS_SCHEDULER_CLOCK = 6
 _LENGTH_AT, _NAME_AT, _LISTING_BYTES = 16, 19, 4096
-_listing = ctypes.create_string_buffer(_LISTING_BYTES)
 _text = ctypes.create_string_buffer(256)
 
 
@@ -92,15 +94,16 @@ def other_threads() -> set[int]:
     descriptor, found = libc.open(b"/proc/self/task", os.O_RDONLY | os.O_CLOEXEC), set()
     if descriptor < 0:
         raise OSError("the threads could not be listed")
+    listing = ctypes.create_string_buffer(_LISTING_BYTES)
     try:
-        while size := system_call("getdents64", descriptor, ctypes.addressof(_listing), _LISTING_BYTES):
-            entries, start = ctypes.string_at(_listing, size), 0
+        while size := system_call("getdents64", descriptor, ctypes.addressof(listing), _LISTING_BYTES):
+            entries, start = ctypes.string_at(listing, size), 0
             while start < size:
                 found.add(entries[start + _NAME_AT : entries.index(0, start + _NAME_AT)])
                 start += entries[start + _LENGTH_AT]
     finally:
         libc.close(descriptor)
-    return {int(name) for name in found - {b".", b".."}} - {os.getpid()}
+    return {int(name) for name in found - {b".", b".."}} - {threading.get_native_id()}
 
 
 def of_thread(thread_id: int) -> Call | None:

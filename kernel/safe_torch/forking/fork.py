@@ -5,28 +5,74 @@ The new process is the supervisor's child, because user code could see one of ou
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import os
 import signal
+import threading
 import time
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any, TypeVar
 
 from safe_torch.base.linux import libc_holding_gil as libc
-from safe_torch.forking import calls, gil, lock_queues
+from safe_torch.base.linux import signals_blocked
+from safe_torch.forking import bare, calls, gil, lock_queues, native_threads
+from safe_torch.forking.census import Census
 from safe_torch.forking.machine import Machine, Unsupported
-from safe_torch.forking.pausing import PausedThreads, Pauser, Unsettled
+from safe_torch.forking.pausing import NotStill, PausedThreads, Pauser
 
 _GO_BETWEEN_SECONDS = 2.0
+_TRYING_SECONDS, _FEWEST_TRIES = 0.25, 16  # one turn of another thread with the GIL can use up much of that time
+_LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
+_Result = TypeVar("_Result")
+
+ONE_AT_A_TIME: Any = threading.RLock()  # two threads that paused each other would both wait
+
+
+def _free_the_lock() -> None:
+    if not ONE_AT_A_TIME._is_owned():
+        ONE_AT_A_TIME._at_fork_reinit()
+
+
+os.register_at_fork(after_in_child=_free_the_lock)
+
+
+class NeverStill(Exception):
+    """Its text says what kept moving."""
+
+
+def when_still(census: Census, attempt: Callable[[set[int], set[int]], _Result]) -> _Result:
+    """Repeats an attempt to fork for as long as it raises `NotStill`. It is given the plumbing's and the users' ids."""
+    deadline, obstacle = time.monotonic() + _TRYING_SECONDS, "the threads never paused"
+    with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
+        for tries in itertools.count(1):
+            users, plumbing = census.take()
+            try:
+                with signals_blocked():  # a handler could need a paused thread, and in the copy do harm
+                    return attempt(plumbing, set(users))
+            except NotStill as moved:
+                if moved.thread in users:
+                    obstacle = f'thread "{users[moved.thread].name}" was running native code'
+            if tries >= _FEWEST_TRIES and time.monotonic() > deadline:
+                break
+            if tries == _FEWEST_TRIES // 2:
+                stack.enter_context(gil.switch_interval(_LONG_SWITCH_INTERVAL))
+            time.sleep(0.0002)
+    raise NeverStill(obstacle)
 
 
 def best_forker(found: gil.Gil | None) -> "ThreadKeepingForker | PlainForker":
     try:
         if found is None:
             raise Unsupported("this Python's GIL could not be found")
-        return ThreadKeepingForker(Machine(), found)
+        native_threads.start_routine_offset()
+        return ThreadKeepingForker(_machine(), found)
     except Unsupported as obstacle:
         return PlainForker(found, str(obstacle))
+
+
+_machine = functools.cache(Machine)  # two would pass glibc's signal to each other for ever
 
 
 class ThreadKeepingForker:
@@ -38,8 +84,8 @@ class ThreadKeepingForker:
         self.machine, self.gil = machine, found
         self._pauser = Pauser(machine, found)
 
-    def others_still(self, kernels: Set[int], users: Set[int]) -> contextlib.AbstractContextManager[PausedThreads]:
-        return self._pauser.all_still(kernels)
+    def others_still(self, plumbing: Set[int], users: Set[int]) -> contextlib.AbstractContextManager[PausedThreads]:
+        return self._pauser.all_still(plumbing)
 
     def fork(self, still: PausedThreads) -> bool:
         """True in the new process."""
@@ -48,15 +94,26 @@ class ThreadKeepingForker:
         if pid == 0:
             if still.missing or any(thread.wants_gil for thread in still.paused.values()):
                 still.gil_waiters = self.gil.forget_waiters()
-            lock_queues.remove(thread for thread in still.paused.values() if not thread.registers)  # the kernel's own
+            lock_queues.remove(thread for thread in still.paused.values() if not thread.registers)  # plumbing
             return True
         self._pauser.fork_seconds = time.monotonic() - started
         try:
             self._pauser.check(still)
-        except Unsettled:
+        except NotStill:
             os.kill(pid, signal.SIGKILL)
             raise
         return False
+
+    def fork_child(self) -> tuple[int, PausedThreads]:
+        """A child of our own, which has been found whole before it goes on. Its id is zero in itself."""
+        with self._pauser.all_still(frozenset()) as still:
+            started = time.monotonic()
+
+            def check() -> None:
+                self._pauser.fork_seconds = time.monotonic() - started
+                self._pauser.check(still)
+
+            return bare.fork_if(check, lambda: self.machine.fork(as_sibling=False)), still
 
     def fork_alone(self) -> bool:
         """For a process with one thread."""
@@ -64,7 +121,7 @@ class ThreadKeepingForker:
 
     def resting_clock(self, thread_id: int) -> int | None:
         """The thread's CPU time, as it was once the last fork was over for it."""
-        return self._pauser.settled_clocks.get(thread_id)
+        return self._pauser.resting_clocks.get(thread_id)
 
 
 class PlainForker:
@@ -79,12 +136,12 @@ class PlainForker:
         self._clocks: dict[int, int | None] = {}
 
     @contextlib.contextmanager
-    def others_still(self, kernels: Set[int], users: Set[int]) -> Iterator[PausedThreads]:
-        others = {int(name) for name in os.listdir("/proc/self/task")} - {os.getpid(), *kernels}
+    def others_still(self, plumbing: Set[int], users: Set[int]) -> Iterator[PausedThreads]:
+        others = {int(name) for name in os.listdir("/proc/self/task")} - {os.getpid(), *plumbing}
         self._clocks = {number: calls.cpu_time(number) for number in users}
-        if running := next(filter(_is_running, users), None):
-            raise Unsettled(running)
-        yield PausedThreads(missing=others, disturbed=set(users))
+        if running := next(filter(is_running, users), None):
+            raise NotStill(running)
+        yield PausedThreads(missing=others, disturbed=set(users), plumbing=plumbing)
 
     def fork(self, still: PausedThreads) -> bool:
         # Lazy iterators, because at any bytecode we may lose the GIL.
@@ -114,7 +171,7 @@ class PlainForker:
         try:
             (pid,) = map(operator.call, itertools.compress([libc.fork], only_if))
         except (ValueError, OSError):  # a thread has moved, or has ended
-            raise Unsettled from None
+            raise NotStill from None
         if pid < 0:
             raise OSError("the system refused to fork")
         if pid == 0:
@@ -126,7 +183,7 @@ class PlainForker:
             if time.monotonic() > deadline:
                 os.kill(pid, signal.SIGKILL)
                 libc.waitpid(pid, None, 0)
-                raise Unsettled
+                raise NotStill
             libc.usleep(200)
         return False
 
@@ -134,5 +191,5 @@ class PlainForker:
 Forker = ThreadKeepingForker | PlainForker
 
 
-def _is_running(thread_id: int) -> bool:
+def is_running(thread_id: int) -> bool:
     return calls.read_keeping_gil(thread_id, b"stat").rpartition(b") ")[2][:1] in (b"R", b"D")

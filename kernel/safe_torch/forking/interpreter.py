@@ -81,6 +81,16 @@ def unlist(states: Set[int]) -> None:
                 _word(following + _PREVIOUS).value = previous
 
 
+def become_forked_child() -> None:
+    """What Python does after `os.fork`, which includes the hooks, except that it does not find the other threads."""
+    ours, newest = gil.this_thread_state(), _api("PyThreadState_New", _api("PyInterpreterState_Get"))
+    others, state = set(), newest
+    while state := _api("PyThreadState_Next", state):
+        others.add(state)
+    unlist(others - {ours})
+    ctypes.pythonapi.PyOS_AfterFork_Child()
+
+
 def stack_of(thread: threading.Thread, innermost: Mapping[int, FrameType]) -> list[FrameType]:
     frame = innermost.get(thread.ident or 0)
     return [each for each, _ in traceback.walk_stack(frame)] if frame else []

@@ -25,7 +25,7 @@ _SET_TID_ADDRESS, _SET_ROBUST_LIST, _QUEUE_SIGNAL = 218, 273, 297
 _GET_TID_ADDRESS, _SHADOW_STACK_STATUS = 40, 0x5005
 _FUTEX_WAIT, _FUTEX_WAKE = 128, 129
 _HANDLER_FLAGS = 0x4 | 0x04000000 | 0x08000000 | 0x10000000  # SA_ SIGINFO, RESTORER, ONSTACK, RESTART
-_AS_SIBLING = signal.SIGCHLD | 0x8000 | 0x01000000  # CLONE_ PARENT, CHILD_SETTID
+_AS_CHILD, _CLONE_PARENT = signal.SIGCHLD | 0x01000000, 0x8000  # CLONE_CHILD_SETTID
 _AS_THREAD = 0x003D0F00  # the flags of pthread_create
 _DESCRIPTOR_HEADER, _DESCRIPTOR_BYTES = 704, 1024
 _ROBUST_LIST_BYTES = 24
@@ -44,16 +44,16 @@ def call(number: int, a: int = 0, b: int = 0, c: int = 0, d: int = 0) -> int:
 
 class Machine:
     def __init__(self) -> None:
-        """On the main thread, after some other thread has started: only then does glibc handle its signal."""
+        """One for the process, after some other thread has started: only then does glibc handle its signal."""
         if platform.machine() != "x86_64" or not hasattr(libc, "gnu_get_libc_version"):
             raise Unsupported("keeping threads needs glibc on x86-64")
         if not procfs.read(f"/proc/self/task/{os.getpid()}/syscall"):
             raise Unsupported("this system does not show what threads wait for")
         if _word_from(lambda out: call(_ARCH_PRCTL, _SHADOW_STACK_STATUS, out)):
             raise Unsupported("shadow stacks are on")
-        self._main = threading.get_ident()
         self._find_descriptor_layout()
-        self._load_stubs()
+        self._stubs = map_page()
+        write_code(self._stubs, stubs.CODE)
         self._action, self._signal = (ctypes.c_int64 * 4)(), (ctypes.c_int64 * 16)(PAUSE_SIGNAL)
         self._signal[1] = stubs.SIGNAL_CODE & 0xFFFFFFFF
         self._timeout = (ctypes.c_int64 * 2)()
@@ -64,35 +64,21 @@ class Machine:
         self.runtime = [_span(maps, getattr(libc, name)) for name in ("malloc", "clone", "__tls_get_addr")]
 
     def _find_descriptor_layout(self) -> None:
-        """Each offset is found in the main thread's descriptor, by what the system says of that thread."""
-        rest = ctypes.string_at(self._main + _DESCRIPTOR_HEADER, _DESCRIPTOR_BYTES - _DESCRIPTOR_HEADER)
-        self._id_at = _DESCRIPTOR_HEADER + rest.find(struct.pack("i", os.getpid()))
-        self._robust_list_at = robust_list_of(0) - self._main
+        """Each offset is found in this thread's descriptor, by what the system says of it."""
+        own = threading.get_ident()
+        rest = ctypes.string_at(own + _DESCRIPTOR_HEADER, _DESCRIPTOR_BYTES - _DESCRIPTOR_HEADER)
+        self._id_at = _DESCRIPTOR_HEADER + rest.find(struct.pack("i", threading.get_native_id()))
+        self._robust_list_at = robust_list_of(0) - own
         cleared = _word_from(lambda out: call(_PRCTL, _GET_TID_ADDRESS, out))
         if not cleared and _glibc_version() < (2, 43):  # later ones have another word for pthread_join to wait on
-            cleared = self._main + self._id_at
-        self._cleared_at = cleared - self._main
+            cleared = own + self._id_at
+        self._cleared_at = cleared - own
         offsets = (self._id_at, self._robust_list_at, self._cleared_at)
         if not all(_DESCRIPTOR_HEADER <= offset < 4096 for offset in offsets):
             raise Unsupported("this glibc lays its threads out in a way that Safe Torch does not know")
         self._rseq_at = self._rseq_size = 0
         if hasattr(libc, "__rseq_size") and (size := ctypes.c_uint.in_dll(libc, "__rseq_size").value):
             self._rseq_at, self._rseq_size = ctypes.c_long.in_dll(libc, "__rseq_offset").value, max(size, 32)
-
-    def _load_stubs(self) -> None:
-        map_memory = ctypes.PYFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", libc))
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        self._stubs = map_memory(0, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
-        if self._stubs == -1:
-            raise Unsupported("no memory could be mapped")
-        self._write_stubs(stubs.CODE)
-
-    def _write_stubs(self, code: bytes) -> None:
-        page = ctypes.c_void_p(self._stubs)
-        libc.mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
-        ctypes.memmove(page, code, len(code))
-        if libc.mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
-            raise Unsupported("a security policy forbids executable memory")
 
     def claim_signal(self) -> None:
         """Our handler passes the signal on to the one that it replaces, unless we sent it."""
@@ -102,7 +88,7 @@ class Machine:
             return
         if action[0] in (0, 1) or not action[2]:
             raise Unsupported("glibc has no handler for its own signal")
-        self._write_stubs(struct.pack("q", action[0]))
+        write_code(self._stubs, struct.pack("q", action[0]))
         action[0], action[1], action[3] = ours, _HANDLER_FLAGS, -1
         call(_SIGACTION, PAUSE_SIGNAL, ctypes.addressof(action), 0, 8)
 
@@ -123,12 +109,13 @@ class Machine:
         """A thread made by a bare clone() has no descriptor of its own."""
         return robust_list_of(thread_id) == descriptor + self._robust_list_at
 
-    def fork(self) -> int:
-        """As a child of our own parent, and with nobody's fork handlers. Zero in the new process."""
-        pid = call(_CLONE, _AS_SIBLING, 0, 0, self._main + self._id_at)
+    def fork(self, as_sibling: bool = True) -> int:
+        """With nobody's fork handlers. Zero in the new process. A sibling is a child of our own parent."""
+        own = threading.get_ident()
+        pid = call(_CLONE, _AS_CHILD | (_CLONE_PARENT if as_sibling else 0), 0, 0, own + self._id_at)
         if pid == 0:
-            call(_SET_TID_ADDRESS, self._main + self._cleared_at)
-            call(_SET_ROBUST_LIST, self._main + self._robust_list_at, _ROBUST_LIST_BYTES)
+            call(_SET_TID_ADDRESS, own + self._cleared_at)
+            call(_SET_ROBUST_LIST, own + self._robust_list_at, _ROBUST_LIST_BYTES)
         elif pid < 0:
             raise OSError("the system refused to fork")
         return pid
@@ -145,9 +132,34 @@ class Machine:
             raise OSError("the system refused to start a thread")
         return thread_id
 
+    def end_thread(self, descriptor: int, frame: int) -> int:
+        """Starts a thread that is not wanted, only to leave by `pthread_exit`. Call this with all signals blocked.
+
+        That is the one way to give glibc back its stack, its malloc arena and its thread-local data. The unwinder finds
+        no caller above the clone, so none of the thread's old frames runs.
+        """
+        libc.pthread_detach(ctypes.c_void_p(descriptor))  # it does nothing to one that is detached already
+        id_at, cleared = descriptor + self._id_at, descriptor + self._cleared_at
+        return _clone(address_of(libc.pthread_exit), (frame - 256) & ~15, _AS_THREAD, 0, id_at, descriptor, cleared)
+
     def mark_as_ended(self, descriptor: int) -> None:
         """As the system does when a thread exits, so that pthread_join returns."""
         ctypes.c_int.from_address(descriptor + self._cleared_at).value = 0
+
+
+def map_page() -> int:
+    map_memory = ctypes.PYFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", libc))
+    page: int = map_memory(0, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if page == -1:
+        raise Unsupported("no memory could be mapped")
+    return page
+
+
+def write_code(page: int, code: bytes) -> None:
+    libc.mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
+    ctypes.memmove(page, code, len(code))
+    if libc.mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
+        raise Unsupported("a security policy forbids executable memory")
 
 
 def _word_from(fill: Callable[[int], object]) -> int:

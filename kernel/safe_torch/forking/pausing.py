@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from safe_torch.base.linux import libc_holding_gil as libc
-from safe_torch.forking import calls, stubs
+from safe_torch.forking import calls, stubs, timeouts
 from safe_torch.forking.calls import Call
 from safe_torch.forking.gil import Gil, switch_interval
 from safe_torch.forking.machine import Machine
@@ -32,18 +32,21 @@ _GATHERING_INTERVAL, _FORK_INTERVAL = 0.05, 1.0
 _RESTING_SECONDS = 0.08  # for a thread to leave a call or code in which it cannot be paused
 _ANSWER_SECONDS = 0.5  # for a thread to get a processor, on a loaded machine
 _FURTHER_CHANCES = 4  # for a thread that was paused the last time, or is new
-_SETTLING_SECONDS = 0.002
+_RETURN_SECONDS = 0.002
 _LOOKS_AT_A_RUNNER = 2  # before it is paused in mid-stride
 _LEFT_OUR_HANDLER = 200_000  # nanoseconds of its time, after which a running thread surely has
 _SYSCALL, _MOVE_TO_EAX, _EINTR = b"\x0f\x05", 0xB8, -4
 _VECTORS_SIZE_AT, _LEGACY_VECTORS_BYTES = 468, 512
 
 
-class Unsettled(Exception):
+class NotStill(Exception):
     """Something moved that had to be still. Let go of the GIL, and try again."""
 
     def __init__(self, thread: int | None = None) -> None:
         self.thread = thread
+
+
+Unsettled = NotStill
 
 
 class Traits(NamedTuple):
@@ -69,6 +72,11 @@ class Paused:
     def is_idle(self) -> bool:
         return self.idle_until == math.inf
 
+    @property
+    def may_serve_a_pool(self) -> bool:
+        """It spins, computes or waits for another thread. One that waits for a file or a socket serves the outside."""
+        return self.call.word is not None or not self.call.is_wait
+
 
 @dataclass
 class PausedThreads:
@@ -78,6 +86,8 @@ class PausedThreads:
     missing: set[int] = field(default_factory=set)  # they could not be paused
     disturbed: set[int] = field(default_factory=set)  # the user's, that ran since the last time or run on now
     gil_waiters: bytes = b""  # in a fork's child: the record of who waited for the GIL
+    plumbing: Set[int] = frozenset()
+    pid: int = field(default_factory=os.getpid)
 
 
 class Pauser:
@@ -88,18 +98,17 @@ class Pauser:
         self._asleep: dict[int, Paused] = {}  # seen to be back in their waits, with these clocks
         self._deaf: dict[int, int | None] = {}  # the clock of each thread that could not be paused last time
         self._missing_before, self._chances_given = set[int](), 0
-        self._epoll_deadlines: dict[int, tuple[int, float]] = {}
         self.fork_seconds = 0.0  # how long the last one took
-        self.settled_clocks: dict[int, int | None] = {}
+        self.resting_clocks: dict[int, int | None] = {}
 
     @contextlib.contextmanager
-    def all_still(self, kernels: Set[int]) -> Iterator[PausedThreads]:
-        """`kernels` are the kernel's own threads, which are never revived."""
+    def all_still(self, plumbing: Set[int]) -> Iterator[PausedThreads]:
+        """`plumbing` are the program's own threads, which are never revived."""
         self._machine.claim_signal()
-        self._kernels, self._held = kernels, dict[int, stubs.Request]()
+        self._plumbing, self._held = plumbing, dict[int, stubs.Request]()
         everyone = calls.other_threads()
         self._forget_all_but(everyone)
-        still, pid, is_whole = PausedThreads(), os.getpid(), False
+        still, pid, is_whole = PausedThreads(plumbing=plumbing), os.getpid(), False
         try:
             self._asleep = {number: each for number, each in self._asleep.items() if _is_asleep(number, each)}
             still.paused = dict(self._asleep)
@@ -108,7 +117,7 @@ class Pauser:
             self._insist_on(still.missing)
             self._hold_for(_FORK_TIMEOUT + 4 * self.fork_seconds)
             self._switches = self._gil.switches()
-            still.disturbed = (self._held.keys() | still.missing) - kernels
+            still.disturbed = (self._held.keys() | still.missing) - plumbing
             with switch_interval(_FORK_INTERVAL):
                 self.check(still)
                 is_whole = not still.missing
@@ -125,13 +134,14 @@ class Pauser:
             self._chances_given += 1
             for number in newly_missing:
                 self._deaf.pop(number, None)
-            raise Unsettled(min(newly_missing))
+            raise NotStill(min(newly_missing))
         self._missing_before, self._chances_given = set(missing), 0
 
     def _forget_all_but(self, living: set[int]) -> None:
-        for table in (self._requests, self._last, self._asleep, self._deaf, self._epoll_deadlines, self.settled_clocks):
+        for table in (self._requests, self._last, self._asleep, self._deaf, self.resting_clocks):
             for ended in table.keys() - living:
                 del table[ended]
+        timeouts.forget_all_but(living)
 
     def check(self, still: PausedThreads) -> None:
         """That nothing has moved, and that no thread has come or gone."""
@@ -143,7 +153,7 @@ class Pauser:
             or not all(_is_asleep(number, each, margin=0) for number, each in self._asleep.items())
             or (count[2] - 3 != len(still.paused) + len(still.missing))
         ):
-            raise Unsettled
+            raise NotStill
 
     def _pause(self, waiting: set[int], still: PausedThreads) -> None:
         started, looks = time.monotonic(), 0
@@ -190,10 +200,10 @@ class Pauser:
         if call is calls.RUNNING or call.number == calls.YIELD:
             last = self._last.get(number)
             ran_on = last is None or (calls.cpu_time(number) or 0) - (last.cpu_time or 0) > _LEFT_OUR_HANDLER
-            return number not in self._kernels and looks >= _LOOKS_AT_A_RUNNER and ran_on
+            return number not in self._plumbing and looks >= _LOOKS_AT_A_RUNNER and ran_on
         if self._is_about_gil(call):
-            if number in self._kernels:
-                raise Unsettled
+            if number in self._plumbing:
+                raise NotStill
             # When its wait runs out it demands the GIL, and that must not coincide with its pause.
             return call.arguments[0] in self._gil.condition and (call.deadline() or 0) > time.monotonic() + 0.001
         return call.is_wait
@@ -205,8 +215,8 @@ class Pauser:
         return number in self._deaf and self._deaf[number] == calls.cpu_time(number)
 
     def _give_up_on(self, number: int, still: PausedThreads) -> None:
-        if number in self._kernels:
-            raise Unsettled
+        if number in self._plumbing:
+            raise NotStill
         self._deaf[number] = calls.cpu_time(number)
         still.missing.add(number)
 
@@ -228,7 +238,7 @@ class Pauser:
         if request.state == stubs.PAUSED:
             return True
         if request.state != stubs.SENT:
-            raise Unsettled
+            raise NotStill
         self._machine.release(self._held.pop(number))
         return False
 
@@ -238,24 +248,23 @@ class Pauser:
         request.timeout = math.ceil(_EDITING_TIMEOUT / _TICK_SECONDS)  # its frame must not go while we edit it
         clock = calls.cpu_time(number)  # a system call, and so a memory barrier too
         if request.state != stubs.PAUSED:
-            raise Unsettled
+            raise NotStill
         frame = stubs.Frame.from_address(request.frame)
         call, is_in_call = self._call_at(number, frame, seen)
         if not self._machine.is_glibcs(number, request.descriptor):
             return None
         if self._is_about_gil(call):
-            if number in self._kernels:
-                raise Unsettled
+            if number in self._plumbing:
+                raise NotStill
             if call.arguments[0] not in self._gil.condition:
                 return None
         elif not (call.is_wait or call.number == calls.YIELD):
             in_runtime = any(frame.rip in code for code in self._machine.runtime)
             # One that stays in libc for long is copying memory, and not inside malloc.
-            if number in self._kernels or frame.rip in self._machine.interpreter or (in_runtime and not is_late):
+            if number in self._plumbing or frame.rip in self._machine.interpreter or (in_runtime and not is_late):
                 return None
-        registers = b"" if number in self._kernels else _copy_of(request.frame, call if is_in_call else None)
-        if is_in_call and call.number in calls.EPOLL_WAITS:
-            self._keep_epoll_on_time(number, frame, request.descriptor)
+        is_in_call = is_in_call and timeouts.keep_on_time(number, request.descriptor, call.number, frame)
+        registers = b"" if number in self._plumbing else _copy_of(request.frame, call if is_in_call else None)
         wants_gil = self._is_about_gil(call)
         idle_until = call.deadline() if is_in_call and not wants_gil else None
         traits = self._traits_of(number)
@@ -263,7 +272,7 @@ class Pauser:
 
     def _traits_of(self, number: int) -> Traits:
         last = self._last.get(number)
-        if last and number in self._kernels:
+        if last and number in self._plumbing:
             return last.traits
         name = last.traits.name if last else calls.read_keeping_gil(number, b"comm").rstrip()
         return Traits(name, os.sched_getaffinity(number), os.getpriority(os.PRIO_PROCESS, number))
@@ -297,21 +306,6 @@ class Pauser:
             frame.rax, frame.rip, is_in_call = call.again(), frame.rip - 2, True
         return call, is_in_call
 
-    def _keep_epoll_on_time(self, number: int, frame: stubs.Frame, descriptor: int) -> None:
-        """The system keeps no record of how long epoll has left to wait."""
-        timeout, now = calls.milliseconds(frame.r10), time.monotonic()
-        if timeout <= 0:
-            return
-        caller = None if number in self._kernels else sys._current_frames().get(descriptor)
-        if caller and caller.f_globals.get("__name__") == "selectors":  # Python does, and goes on by it
-            frame.rax, frame.rip = _EINTR, frame.rip + 2
-            return
-        ours, deadline = self._epoll_deadlines.get(number, (0, 0.0))
-        if timeout != ours:  # a new wait. One more millisecond tells it from the next
-            deadline = now + (timeout + 1) / 1000
-        frame.r10 = min(max(math.ceil((deadline - now) * 1000), 1), 2**31 - 1)
-        self._epoll_deadlines[number] = frame.r10, deadline
-
     def _release(self, still: PausedThreads, is_whole: bool) -> None:
         """Sleepers first: while the others are held, nothing can wake one between its return and our look at it."""
         held = {number: still.paused[number] for number in self._held if number in still.paused}
@@ -322,14 +316,14 @@ class Pauser:
             self._await_return(sleepers)
             if is_whole and self._gil.switches() == self._switches and all(map(_would_sleep_on, sleepers.values())):
                 for number, each in sleepers.items():
-                    each.cpu_time = self.settled_clocks[number]
+                    each.cpu_time = self.resting_clocks[number]
                     if each.cpu_time is not None:
                         self._asleep[number] = each
         finally:
             for request in self._held.values():
                 self._machine.release(request)
         others = {number: each for number, each in held.items() if each.registers and number not in sleepers}
-        self.settled_clocks.update(dict.fromkeys(others))
+        self.resting_clocks.update(dict.fromkeys(others))
         python_threads = sys._current_frames().keys() if others else set()
         python = {number: each for number, each in others.items() if each.descriptor in python_threads}
         if all(each.call.is_wait and not each.wants_gil for each in python.values()):  # else they are at work anyway
@@ -337,13 +331,13 @@ class Pauser:
 
     def _await_return(self, threads: dict[int, Paused]) -> None:
         """Notes the clock of each that is seen to be back in its wait."""
-        deadline = time.monotonic() + _SETTLING_SECONDS + len(threads) * 1e-4
+        deadline = time.monotonic() + _RETURN_SECONDS + len(threads) * 1e-4
         for number, each in threads.items():
-            self.settled_clocks[number] = None
+            self.resting_clocks[number] = None
             while call := calls.of_thread(number):
                 if call.is_wait and self._requests[number].state == stubs.GONE_ON:
                     if call[2:] == each.call[2:]:
-                        self.settled_clocks[number] = calls.cpu_time(number)
+                        self.resting_clocks[number] = calls.cpu_time(number)
                     break
                 if time.monotonic() > deadline:
                     break

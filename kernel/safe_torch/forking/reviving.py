@@ -5,15 +5,18 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
 
 from safe_torch.base.linux import signals_blocked
 from safe_torch.base.words import listed
-from safe_torch.forking import calls, gil, interpreter, lock_queues
+from safe_torch.forking import calls, gil, interpreter, lock_queues, process_id
 from safe_torch.forking.fork import Forker, ThreadKeepingForker
+from safe_torch.forking.machine import Machine
 from safe_torch.forking.pausing import Paused, PausedThreads
 from safe_torch.protocol.messages import Blame
-from safe_torch.worker.kernel.internals import is_kernel_thread
+
+_ENDING_SECONDS = 0.5
 
 
 class Revival:
@@ -21,12 +24,11 @@ class Revival:
         self._forker, self._still = forker, still
         main, innermost = threading.main_thread(), sys._current_frames()
         python = [thread for thread in interpreter.python_threads() if thread is not main]
-        self._kernels = [thread for thread in python if is_kernel_thread(thread)]
-        self._users = {thread.native_id or 0: thread for thread in python if thread not in self._kernels}
+        self._plumbing = [thread for thread in python if thread.native_id in still.plumbing]
+        self._users = {thread.native_id or 0: thread for thread in python if thread not in self._plumbing}
         self.stacks = {thread: interpreter.stack_of(thread, innermost) for thread in self._users.values()}
         self._states = interpreter.states_by_thread(forker.gil) if forker.gil else {}
-        kernel_ids = {thread.native_id for thread in self._kernels}
-        self._wanted = {n: each for n, each in still.paused.items() if each.registers and n not in kernel_ids}
+        self._wanted = {n: each for n, each in still.paused.items() if each.registers and n not in still.plumbing}
         if uses_gpu:  # the driver's threads would talk to a device that is no longer theirs
             self._keep(lambda n, each: n in self._states or each.is_idle or not each.call.is_wait)
         self._reasons = dict.fromkeys(still.missing, forker.obstacle or "it could not be paused")
@@ -49,7 +51,7 @@ class Revival:
 
     def for_a_move(self) -> None:
         """Only the native pools that pickling may need. Any other thread would do its work a second time."""
-        self._keep(lambda n, each: n not in self._states and (each.call.word is not None or not each.call.is_wait))
+        self._keep(lambda n, each: n not in self._states and each.may_serve_a_pool)
         self._start_wanted()
 
     def leave_out_the_guilty(self, blame: Blame) -> None:
@@ -78,16 +80,26 @@ class Revival:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
             self._wanted = waiters | self._wanted
         self._start_wanted()
-        for thread in (*self._kernels, *self.lost):
+        for thread in (*self._plumbing, *self.lost):
             interpreter.declare_ended(thread)
 
     def bury_the_lost(self) -> None:
-        """Once the kernel's new threads run."""
+        """Once new plumbing threads run."""
         main = gil.this_thread_state()
         interpreter.unlist({state for n, state in self._states.items() if n not in self._new_ids and state != main})
-        if isinstance(self._forker, ThreadKeepingForker):
-            for number in self._still.paused.keys() - self._new_ids.keys():
-                self._forker.machine.mark_as_ended(self._still.paused[number].descriptor)
+        if not isinstance(self._forker, ThreadKeepingForker):
+            return
+        machine, deadline = self._forker.machine, time.monotonic() + _ENDING_SECONDS
+        # One by one and youngest first, so that each successor of a plumbing thread inherits the same malloc arena.
+        for number in sorted(self._still.paused.keys() - self._new_ids.keys(), reverse=True):
+            paused = self._still.paused[number]
+            if paused.registers:  # the user's: its destructors must not run
+                machine.mark_as_ended(paused.descriptor)
+                continue
+            with signals_blocked():
+                ending = machine.end_thread(paused.descriptor, paused.frame)
+            while ending > 0 and calls.cpu_time(ending) is not None and time.monotonic() < deadline:
+                time.sleep(0.0001)
 
     def losses(self, replaced: Iterable[threading.Thread | None]) -> list[str]:
         names = {number: thread.name for number, thread in self._users.items()}
@@ -133,26 +145,32 @@ class Revival:
         if not isinstance(forker := self._forker, ThreadKeepingForker):
             return
         threads, self._wanted = self._wanted, {}
-        for paused in threads.values():
-            ctypes.memmove(paused.frame, paused.registers, len(paused.registers))
+        native = (each.descriptor for number, each in threads.items() if number not in self._users)
+        process_id.hide_change(native, self._still.pid)
         # Nothing in here may let go of the GIL: that would wait for waiters which do not exist yet.
         with gil.switch_interval(gil.NO_DEMANDS_SECONDS), signals_blocked():
             if any(paused.wants_gil for paused in threads.values()):
                 forker.gil.recall_waiters(self._still.gil_waiters)
-            for number, paused in threads.items():
-                self._new_ids[number] = forker.machine.start_thread(paused.descriptor, paused.frame)
+            self._new_ids |= start_threads(forker.machine, threads)
             self._renumber(self._new_ids)
-        for number, paused in threads.items():
-            _restore_traits(self._new_ids[number], paused)
+        restore_traits(threads, self._new_ids)
 
     def _renumber(self, new_ids: dict[int, int]) -> None:
         if self._forker.gil:
             interpreter.renumber(self._forker.gil, self._states, new_ids)
 
 
-def _restore_traits(thread_id: int, paused: Paused) -> None:
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(thread_id, paused.traits.processors)
-        with open(f"/proc/self/task/{thread_id}/comm", "wb", buffering=0) as file:
-            file.write(paused.traits.name)
-        os.setpriority(os.PRIO_PROCESS, thread_id, paused.traits.niceness)
+def start_threads(machine: Machine, threads: Mapping[int, Paused]) -> dict[int, int]:
+    """The new id of each. Call it with all signals blocked. It keeps the GIL, as memmove would not."""
+    for paused in threads.values():
+        memoryview((ctypes.c_char * len(paused.registers)).from_address(paused.frame)).cast("B")[:] = paused.registers
+    return {number: machine.start_thread(paused.descriptor, paused.frame) for number, paused in threads.items()}
+
+
+def restore_traits(threads: Mapping[int, Paused], new_ids: Mapping[int, int]) -> None:
+    for number, paused in threads.items():
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(new_ids[number], paused.traits.processors)
+            with open(f"/proc/self/task/{new_ids[number]}/comm", "wb", buffering=0) as file:
+                file.write(paused.traits.name)
+            os.setpriority(os.PRIO_PROCESS, new_ids[number], paused.traits.niceness)

@@ -1,4 +1,4 @@
-# The two routines that cannot be Python: they run on a thread that must not take the GIL, a lock or any memory.
+# The routines that cannot be Python: they run on a thread that must not take the GIL, a lock or any memory.
 # `stubs.py` holds them assembled, so that installing needs no compiler. A test checks that the two agree.
 
         .intel_syntax noprefix
@@ -140,3 +140,36 @@ revive:
         mov rsp, [rbx + 24]
         mov eax, 15                             # rt_sigreturn restores all the rest
         syscall
+
+        .org 480
+# What follows is copied for each function of a library that is not to see its new process id.
+true_id:
+        .long 0
+known_id:
+        .long 0
+libcs_function:
+        .quad 0
+
+# In place of getpid.
+give_id:
+        endbr64
+        mov eax, 39                             # getpid
+        syscall
+        cmp eax, [rip + true_id]
+        cmove eax, [rip + known_id]
+        ret
+
+        .org 528
+# In place of a function whose first argument is a process id.
+take_id:
+        endbr64
+        push rcx
+        mov eax, 39
+        syscall
+        pop rcx
+        cmp eax, [rip + true_id]
+        jne 1f
+        cmp edi, [rip + known_id]
+        cmove edi, eax
+1:      jmp [rip + libcs_function]
+        .org 576
