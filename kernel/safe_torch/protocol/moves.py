@@ -33,6 +33,7 @@ class FinishMove(Tagged, frozen=True):
 
     made_in: dict[str, int]
     cell_numbers: dict[str, int]
+    lineage: str = ""
 
 
 class LeftBehind(msgspec.Struct, frozen=True):
@@ -70,6 +71,7 @@ class Sent(Tagged, frozen=True):
     threads: list[str]
     children: Children
     notes: list[str] = []
+    lineage: str = ""
 
 
 class MoveFinished(Tagged, frozen=True):

@@ -36,6 +36,7 @@ class Losses:
     loaded: list[Hashable] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # by variable, why it was not saved or could not be loaded
     notes: list[str] = field(default_factory=list)  # of what came back changed
+    libraries: list[str] = field(default_factory=list)  # that the variables need
 
 
 class CutShort(EOFError):
@@ -76,6 +77,7 @@ def load(
     with ready_to_load():
         losses.notes = loader.load_items()
     losses.lost = {failure.step.name: failure.reason for failure in loader.take_failures(is_final=True)}
+    losses.libraries = sorted(unpacking.libraries)
     losses.notes += put_on_devices(unpacking, {key: target.get(key) for key in losses.loaded})
     return losses
 

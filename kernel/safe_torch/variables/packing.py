@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from safe_torch.variables import rebuild
+from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.regions import Regions
 from safe_torch.variables.stream import Outbox, Recipe
 
@@ -43,8 +44,10 @@ class Packing:
     regions: Regions
     tick: Callable[[], None]
     peer: Peer
-    # None where this process can read its devices itself.
+    devices: Devices
+    # The data of a device storage comes from its host copy if there are `copies`, and otherwise from `read_device`.
     copies: "HostCopies | None" = None
+    read_device: Callable[[Any], bytes | memoryview] | None = None
     fetched: "Mapping[int, Fetched]" = field(default_factory=dict)
     # The ids of the classes that are variables in their own right.
     class_variables: Collection[int] = ()

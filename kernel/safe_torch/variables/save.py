@@ -22,6 +22,7 @@ from safe_torch.base.collector import collector_paused
 from safe_torch.base.words import listed
 from safe_torch.variables import origins
 from safe_torch.variables.gpu.barrier import bar_the_device
+from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.packing import Packing, Peer, stand_ins
 from safe_torch.variables.pickler import VariablePickler
 from safe_torch.variables.reasons import reason_for
@@ -54,18 +55,22 @@ def save(
     progress: Report | None = None,
     with_globals: bool = False,
     copies: "HostCopies | None" = None,
+    devices: Devices | None = None,
+    read_device: Callable[[Any], bytes | memoryview] | None = None,
     peer: Peer | None = None,
 ) -> Manifest:
     """Writes the values, with the links among them. It raises only what the sink or `progress` raises.
 
     Pickling runs the values' own code, so do it in a process that may be lost. Functions whose globals are `namespace`
     get those of the loader; `with_globals` saves the globals that they use as well. A snapshot cannot read a GPU: given
-    the `copies` of its tensors, it is kept from ever trying.
+    the `copies` of its tensors, it is kept from ever trying. Without them the data comes from `read_device`, or else
+    straight from the device.
     """
     namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
     values = dict(values)
     with ready_to_pickle(copies):
         saver = Saver(Writer(sink, Progress(progress, skip)), values, namespace, peer or Peer(), copies)
+        saver.packing.devices, saver.packing.read_device = devices or saver.packing.devices, read_device
         pending = in_loading_order(values)
         while pending:
             for key in pending:
@@ -122,7 +127,8 @@ class Saver:
         regions = Regions(
             lambda: (found.item for found in objects.walk({**other_values(), **values}, **self._walk_options))
         )
-        self.packing = Packing(namespace, Outbox(writer), regions, self._progress.tick, peer, copies)
+        devices = copies.devices if copies else current_devices()
+        self.packing = Packing(namespace, Outbox(writer), regions, self._progress.tick, peer, devices, copies)
         self.packing.class_variables = {id(value) for value in values.values() if issubclass(type(value), type)}
         self._walk_options: dict[str, Any] = {"skip": [namespace], "tick": self._progress.tick}
         self._remarks: defaultdict[str, list[tuple[Step, Any]]] = defaultdict(list)

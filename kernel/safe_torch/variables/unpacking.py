@@ -35,10 +35,12 @@ class Unpacking:
     buffers: dict[int, Any] = field(default_factory=dict)
     # For when all has been loaded. Those of a pickle that fails are dropped.
     for_later: list[OnDevice | CleanUp] = field(default_factory=list)
+    libraries: set[str] = field(default_factory=set)  # that the pickles have asked for
     reused_classes: set[int] = field(default_factory=set)
 
     def import_module(self, name: str, do_import: Callable[[str], object] = __import__) -> None:
         """As a step of its own, so that an import that crashes is tried once and not for each variable."""
+        self.libraries.add(library_of(name))
         if name in sys.modules:
             return
         step, before = Step("import", library_of(name)), self.progress.step

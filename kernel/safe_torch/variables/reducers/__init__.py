@@ -36,6 +36,7 @@ def _refuse(what: str) -> Reducer:
 # Classes are named by top-level package and name, so that nothing has to be imported to recognise them.
 _REDUCERS: dict[str, Reducer] = {
     "safe_torch.Block": _reduce_block,
+    "safe_torch.DeviceData": tensors.reduce_device_data,
     "safe_torch.Fetched": tensors.reduce_fetched,
     "builtins.function": functions.reduce_function,
     "builtins.type": classes.reduce_class,

@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from safe_torch.variables import rebuild
-from safe_torch.variables.gpu.devices import Devices, bytes_of, current_devices
-from safe_torch.variables.memory import storage_of
+from safe_torch.variables.gpu.devices import Devices, bytes_of
+from safe_torch.variables.memory import storage_of, window
 from safe_torch.variables.packing import Packing
 from safe_torch.variables.reasons import CannotMove
 from safe_torch.variables.reducers.mapped_files import file_mapping_at
@@ -30,7 +30,7 @@ def reduce_tensor(packing: Packing, tensor: Any) -> Any:
         if storage is None or not _is_ordinary(tensor):
             return _reduce_unusual(tensor, links)
         _check_fits(tensor, storage)
-        device = _devices(packing).device_of(storage)
+        device = packing.devices.device_of(storage)
         if device is not None:
             storage = _data_on_the_host(packing, tensor, storage)
         elif not storage.filename and is_in_shared_memory(storage):
@@ -41,20 +41,9 @@ def reduce_tensor(packing: Packing, tensor: Any) -> Any:
         return rebuild.tensor, (type(tensor), storage, *geometry, *flags), state, None, None, rebuild.fill_tensor
 
 
-def _devices(packing: Packing) -> Devices:
-    if "devices" not in packing.worked_out:
-        packing.worked_out["devices"] = packing.copies.devices if packing.copies else current_devices()
-    return packing.worked_out["devices"]
-
-
 def _data_on_the_host(packing: Packing, tensor: Any, storage: Any) -> Any:
     if packing.copies is None:
-        key = "download", storage._cdata
-        if key not in packing.worked_out:
-            copy = rebuild.new_storage(storage.nbytes())
-            _devices(packing).download(bytes_of(storage), bytes_of(copy))
-            packing.worked_out[key] = copy, storage  # Held so that its key is not used again.
-        return packing.worked_out[key][0]
+        return packing.worked_out.setdefault(("device", storage._cdata), DeviceData(storage))
     fetched = packing.fetched.get(storage._cdata)
     if fetched is not None and fetched.size == storage.nbytes():
         return fetched
@@ -63,6 +52,25 @@ def _data_on_the_host(packing: Packing, tensor: Any, storage: Any) -> Any:
         note = f"The GPU could no longer be read, so the GPU data in {{}} is as of In[{as_of}]."
         packing.remarks.append((note, tensor))
     return copy
+
+
+class DeviceData:
+    """Stands for a device storage, which is read when its turn comes, so that only one is on the host at a time."""
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+
+
+def reduce_device_data(packing: Packing, wanted: DeviceData) -> Any:
+    data = packing.read_device(wanted.storage) if packing.read_device else download(packing.devices, wanted.storage)
+    return packing.as_buffer("torch", (rebuild.new_storage, (len(data),)), data)
+
+
+def download(devices: Devices, storage: Any) -> memoryview:
+    copy = rebuild.new_storage(storage.nbytes())
+    with devices.unobserved():
+        devices.download(bytes_of(storage), bytes_of(copy))
+    return memoryview(window(copy, 0, storage.nbytes())).cast("B") if storage.nbytes() else memoryview(b"")
 
 
 def reduce_fetched(packing: Packing, fetched: Any) -> Any:
@@ -100,7 +108,7 @@ def _reduce_unusual(tensor: Any, links: dict[str, Any]) -> Any:
 
 
 def reduce_storage(packing: Packing, storage: Any) -> Any:
-    if storage.device.type != "cpu" or _devices(packing).device_of(storage):
+    if storage.device.type != "cpu" or packing.devices.device_of(storage):
         raise CannotMove("it holds a bare GPU storage")
     if not storage.nbytes():
         return rebuild.new_storage, (0,)

@@ -13,6 +13,7 @@ class Origins:
         self._identities: dict[str, int] = {}
         self.cells: dict[str, int] = {}
         self.first_import = time.time()  # no module of the user's is older
+        self.lineage = os.urandom(8).hex()  # the same in every worker that these variables pass to
         self.pid = os.getpid()  # of the worker that ran the last cell
 
     def note_cell(self) -> None:
@@ -26,6 +27,12 @@ class Origins:
             if issubclass(type(value), type):
                 class_identity.mark(value)  # before the snapshot, whose instances may come back here
 
-    def inherit(self, cells: dict[str, int]) -> None:
+    def cells_now(self) -> dict[str, int]:
+        """With what the running cell has bound so far."""
+        running = len(self._shell.history_manager.input_hist_raw) - 1
+        rebound = (name for name, value in list(self._shell.user_ns.items()) if self._identities.get(name) != id(value))
+        return self.cells | dict.fromkeys(rebound, running)
+
+    def inherit(self, cells: dict[str, int], lineage: str) -> None:
         self.note_cell()
-        self.cells = cells
+        self.cells, self.lineage = cells, lineage or self.lineage

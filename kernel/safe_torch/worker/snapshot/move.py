@@ -82,6 +82,7 @@ class Sender:
                 threads=self._threads,
                 children=Children(to_end=pool_workers()),
                 notes=[*self._notes, *notes],
+                lineage=self.origins.lineage,
             )
             self.link.send(sent)
         os._exit(0)
@@ -100,7 +101,7 @@ def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
     else:
         link.send(moves.Received())
     order = link.expect(moves.FinishMove).message
-    origins.inherit(order.made_in)
+    origins.inherit(order.made_in, order.lineage)
     internals.cell_numbers(shell).update(order.cell_numbers)
     arrival.finish()
     for file in fetched_file:
