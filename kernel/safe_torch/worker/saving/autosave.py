@@ -80,7 +80,7 @@ class Autosave:
         self._is_busy = True
 
     def _note_change(self) -> None:
-        """Also for widgets and for a front end's own requests, which may never pause and so do not end the idle time."""
+        """Also after widgets and a front end's own requests. They may never pause, so they do not end the idle time."""
         self._is_busy, self._has_changed = False, True
 
     def _note_cell(self, result: object) -> None:

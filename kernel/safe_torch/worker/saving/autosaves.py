@@ -1,7 +1,8 @@
 """The autosaves on disk: a folder for each notebook, and in it a file for each lineage of kernels.
 
-A file is spent once a later kernel has loaded it and has saved its own. Room is made by removing spent files, and then
-the oldest. A notebook's newest unspent file of another lineage is never removed for that until it is a month old.
+A file is spent once a later kernel has loaded it and has saved its own. A notebook keeps its last spent one, since the
+load may be undone. Room is made by removing spent files, and then the oldest. But a notebook's newest unspent file of
+another lineage is never removed until it is a month old.
 """
 
 import contextlib
@@ -18,7 +19,6 @@ from safe_torch.base.words import plain
 from safe_torch.worker.saving.autosave import moment_in_words
 
 _SUFFIX, _SPENT = ".state", ".loaded.state"
-_MOST_PER_NOTEBOOK = 5
 _PROTECTED_SECONDS = 30 * 86400
 
 
@@ -48,9 +48,9 @@ class Autosaves:
         if not (files := self._unspent_in(self.folder)):
             return ""
         lines = [f"Safe Torch: `%safe load` brings back the variables autosaved {moment_in_words(files[0].time)}."]
-        for file in files[1:]:
-            command = plain(f"%safe load {shlex.quote(file.path)}")
-            lines.append(f"  Those saved {moment_in_words(file.time)} were never loaded: {command}")
+        if files[1:]:
+            command = plain(f"%safe load {shlex.quote(files[1].path)}")
+            lines.append(f"Those saved before, {moment_in_words(files[1].time)}, were never loaded either: {command}")
         return "\n".join(lines)
 
     def room(self, loaded: Collection[str]) -> int:
@@ -69,13 +69,13 @@ class Autosaves:
             remove_abandoned_drafts(folder)
         kept = {self._own, *(file.path for file in self._protected())}
         files = [file for folder in self._folders() for file in _files_in(folder, but="")]
-        size, count = sum(file.size for file in files), len(_files_in(self.folder, but=""))
+        size = sum(file.size for file in files)
+        spent = [file for file in _files_in(self.folder, but="") if file.path.endswith(_SPENT)]
         for file in sorted(files, key=lambda file: (not file.path.endswith(_SPENT), file.time)):
-            is_here = os.path.dirname(file.path) == self.folder
-            if file.path not in kept and (size > self._limit or (is_here and count > _MOST_PER_NOTEBOOK)):
+            if file.path not in kept and (size > self._limit or file in spent[:-1]):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(file.path)
-                size, count = size - file.size, count - is_here
+                size -= file.size
 
     def _folders(self) -> list[str]:
         return glob.glob(f"{glob.escape(self._root)}/*")

@@ -5,9 +5,10 @@ variables and imports that must be skipped.
 """
 
 import contextlib
+import io
 import os
 import tempfile
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
 
 from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.load import Losses, load
@@ -69,9 +70,8 @@ class _NoDevices(Devices):
 
 
 class _Skimming:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file: Any = file
-        self.read = file.read
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self.read = file, file.read
 
     def readinto(self, target: memoryview) -> int:
         if len(target) <= _LARGEST_REHEARSED:

@@ -14,6 +14,7 @@ import dataclasses
 import fcntl
 import functools
 import glob
+import io
 import json
 import os
 import re
@@ -24,7 +25,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import BinaryIO
 
 import msgspec
 
@@ -157,10 +157,10 @@ class Saved:
                 raise Refused("it is damaged (a checksum is wrong)")
             show(block * _BLOCK_BYTES)
 
-    def stream(self) -> BinaryIO:
+    def stream(self) -> io.BufferedReader:
         """From its start, wherever a child has left the position that it shares."""
         os.lseek(self.fileno(), self._start, os.SEEK_SET)
-        return open(self.fileno(), "rb", 1 << 16, closefd=False)
+        return io.BufferedReader(io.FileIO(self.fileno(), closefd=False), 1 << 16)
 
     def close(self) -> None:
         self._file.close()

@@ -1,4 +1,4 @@
-"""Writes a shell's variables to a file. It runs in the worker for `%safe save`, and in a snapshot's copy for autosave."""
+"""Writes a shell's variables to a file: in the worker for `%safe save`, and in a snapshot's copy for autosave."""
 
 import contextlib
 import errno
