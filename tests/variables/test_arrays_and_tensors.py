@@ -33,6 +33,9 @@ growing = torch.ones(2); halves = torch.ones(3, dtype=torch.bfloat16); conjugate
 nothing = torch.empty(0, 2); shapeless = torch.empty(2, device="meta")
 sparse = torch.eye(3).to_sparse(); compressed = torch.eye(3).to_sparse_csr()
 quantized = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
+with torch.inference_mode(): inferred = torch.ones(2); inferred_sparse = torch.eye(2).to_sparse()
+in_shared_memory = torch.ones(4).share_memory_(); shared_tail = in_shared_memory[2:]
+in_a_file = torch.from_file("tensor.bin", shared=True, size=2, dtype=torch.uint8)
 class Labelled(torch.Tensor): pass
 labelled = matrix.as_subclass(Labelled)
 hooked = torch.ones(1, requires_grad=True); hooked.register_hook(lambda grad: grad * 3)
@@ -88,7 +91,8 @@ def test_only_dangling_buffers_are_lost(move):
 def test_changes_in_kind_are_noted(move):
     assert move.note_about("autograd graph").endswith(": loss, losses.")
     assert move.note_about("no longer shared").endswith(": deleted.")
-    assert len(move.notes) == 2
+    assert move.note_about("new shared memory").endswith(": in_shared_memory, shared_tail.")
+    assert len(move.notes) == 3
 
 
 @pytest.mark.parametrize(
@@ -119,6 +123,9 @@ def test_changes_in_kind_are_noted(move):
         "nothing.shape == (0, 2) and shapeless.is_meta",
         "sparse.to_dense().tolist() == compressed.to_dense().tolist() == torch.eye(3).tolist()",
         "quantized.dequantize().tolist() == [1, 1]",
+        "inferred.is_inference() and inferred_sparse.is_inference() and not matrix.is_inference()",
+        "shared_tail += 1; in_shared_memory.is_shared() and in_shared_memory.tolist() == [1, 1, 2, 2]",
+        "in_a_file += 7; in_a_file.is_shared() and open('tensor.bin', 'rb').read() == bytes([7, 7])",
         "hooked.sum().backward(); hooked.grad.item() == 3",
         "loss.item() == loss_value and not loss.requires_grad and losses[0] is loss",
         "model.layers[1].bias.grad.tolist() == grad_values and type(model.layers[1].bias) is torch.nn.Parameter",

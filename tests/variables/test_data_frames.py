@@ -14,6 +14,7 @@ def needs(package):
 @needs("polars")
 def test_polars_data_arrives_after_the_thread_pool_was_used(tmp_path):
     cell = """
+    import os; os.environ["POLARS_MAX_THREADS"] = "2"
     import polars as pl
     def build(rows):
         k = pl.col("k")
@@ -31,8 +32,7 @@ def test_polars_data_arrives_after_the_thread_pool_was_used(tmp_path):
     objects = pl.Series([object()], dtype=pl.Object)
     """
     with Move(cell, tmp_path) as move:
-        assert move.lost.keys() - {"lazy_over_much"} == {"objects"}
-        assert "lazy_over_much" in move.moved or "threads" in move.lost["lazy_over_much"]
+        assert move.lost.keys() == {"objects", "lazy_over_much"} and "threads" in move.lost["lazy_over_much"]
         assert move.value("frame is alias and frame.equals(build(400_000)) and frame.schema == build(1).schema")
         assert move.value("long.name, long.n_chunks(), long.equals(pl.int_range(5_000_000, eager=True))") == (
             "n",

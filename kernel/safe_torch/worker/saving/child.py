@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from safe_torch.base import linux, parking, procfs
 from safe_torch.base.errors import log_error
 from safe_torch.base.words import signal_in_words
+from safe_torch.forking.child import fork_with_threads
 from safe_torch.variables.reasons import error_in_words
 from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
 
@@ -79,8 +80,7 @@ class Child:
                     _detach({*self.kept, theirs.fileno()})
                     prepare()
 
-                if (pid := os.fork()) == 0:
-                    begin()
+                if (pid := fork_with_threads(begin)) == 0:
                     _do(job, theirs)
             self.step = BETWEEN_STEPS
             try:
