@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -152,6 +153,8 @@ class Notebook:
         self.client.wait_for_ready(60)
 
     def request(self, kind, content=None, channel="shell", buffers=None, metadata=None, **header):
+        if kind == "create_subshell_request" and version("ipykernel").startswith("6."):
+            pytest.skip("ipykernel 6 has no subshells")
         message = self.client.session.msg(kind, content or {}, metadata=metadata)
         message["header"].update(header)
         self.client.session.send(getattr(self.client, f"{channel}_channel").socket, message, buffers=buffers)

@@ -60,6 +60,7 @@ class _Link(Generic[Outgoing, Incoming]):
 
     def fill(self) -> None:
         try:
+            self.socket.recv(1, socket.MSG_PEEK)  # waits with no buffer, which a rollback would leak with this thread
             data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, 8)
         except ConnectionError:
             raise EOFError from None

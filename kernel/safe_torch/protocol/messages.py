@@ -178,6 +178,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     proc_self: str
     recovery_seconds: float
     autosave_seconds: float
+    autosave_disk: int = 5 << 30
 
 
 class Start(Tagged, frozen=True):

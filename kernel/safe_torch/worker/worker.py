@@ -25,7 +25,7 @@ from safe_torch.protocol.checkpoints import SeekCheckpoint
 from safe_torch.protocol.files import Children
 from safe_torch.protocol.handles import RELAY_IDENTITY, Handles
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker import post_mortem
+from safe_torch.worker import post_mortem, saving
 from safe_torch.worker.agent import Agent, Instruction
 from safe_torch.worker.checkpoint.checkpoints import Checkpoints
 from safe_torch.worker.descriptors.descriptors import StandardStreams
@@ -107,6 +107,7 @@ class Worker:
                 "undo", "Put the variables back as they were before the last cell.", lambda: request("undo")
             ),
             magic.with_flags("refresh", "When this cell ends, move to a fresh process.", lambda: request("refresh")),
+            *saving.subcommands(services),
         ]
         magic.install(shell, subcommands, lambda: tell(messages.VariablesChanged()))
 

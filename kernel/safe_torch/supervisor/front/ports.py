@@ -47,8 +47,8 @@ class Connection(ConnectionFileMixin):
         return {name: value.decode() if isinstance(value, bytes) else value for name, value in info}
 
     def bind(self, socket: zmq.Socket[bytes], channel: str) -> None:
-        if self.curve_secretkey is not None:
-            socket.curve_secretkey, socket.curve_publickey = self.curve_secretkey, self.curve_publickey or b""
+        if (secret := getattr(self, "curve_secretkey", None)) is not None:  # from jupyter_client 8.9
+            socket.curve_secretkey, socket.curve_publickey = secret, self.curve_publickey or b""
             socket.curve_server = True
         port = getattr(self, f"{channel}_port")
         if self.transport == "ipc":

@@ -135,7 +135,7 @@ class Move:
         await old.end()
 
     async def _finish(self, worker: WorkerHandle, sent: Sent) -> MoveFinished:
-        worker.process.send(FinishMove(sent.made_in, sent.cell_numbers))
+        worker.process.send(FinishMove(sent.made_in, sent.cell_numbers, sent.lineage))
         timeout = 8 * self.timeout  # starting a GPU can take a while
         finished = await worker.process.expect(MoveFinished, timeout)
         await worker.until_ready(timeout)

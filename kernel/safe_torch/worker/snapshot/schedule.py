@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 
 from safe_torch.base.collector import collector_paused
 from safe_torch.base.errors import log_error
+from safe_torch.forking.deferral import signal_handlers_deferred
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import CheckpointSkipped, InsideCell
-from safe_torch.worker.deferral import signal_handlers_deferred
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
 from safe_torch.worker.kernel.output import OutputWriter

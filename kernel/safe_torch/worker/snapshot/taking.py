@@ -1,7 +1,6 @@
 """Takes one snapshot, and hands it to the supervisor."""
 
 import asyncio
-import contextlib
 import ctypes
 import itertools
 import os
@@ -10,12 +9,12 @@ import struct
 import time
 from collections.abc import Callable
 
-from safe_torch.base.linux import libc_holding_gil, signals_blocked
+from safe_torch.base.linux import libc_holding_gil
 from safe_torch.examine import describe
 from safe_torch.forking import calls, fork, gil, native_threads
 from safe_torch.forking.bare import bare_fork
 from safe_torch.forking.census import Census
-from safe_torch.forking.pausing import PausedThreads, Unsettled
+from safe_torch.forking.pausing import PausedThreads
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.link import descriptor_pair
@@ -29,8 +28,6 @@ from safe_torch.worker.supervisor_link import SupervisorLink
 
 _LETTING_GO_MILLISECONDS = 10_000
 _A_MOMENT = 0.02
-_TIMEOUT, _FEWEST_TRIES = 0.25, 16  # one turn of another thread with the GIL can use up much of our patience
-_LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
 
 
 class NotNow(Exception):
@@ -52,7 +49,7 @@ class Taker:
     ) -> None:
         self._app, self._loop, self._supervisor_link, self._streams = app, loop, supervisor_link, streams
         self._lasting_descriptors, self._gpu = lasting_descriptors, gpu
-        self._numbers, self._census = itertools.count(), Census()
+        self._numbers, self._census = itertools.count(), Census(internals.is_kernel_thread)
         self._loop_has_work, self._taken_at = False, 0.0
         self._clocks: dict[int, int | None] = {}
 
@@ -130,22 +127,13 @@ class Taker:
         return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu)
 
     def _fork_when_still(self, fork_state: dormant.ForkState, snapshot_id: str) -> dormant.ReceivedOrder | None:
-        deadline, obstacle = time.monotonic() + _TIMEOUT, "the threads never paused"
-        with contextlib.ExitStack() as stack:
-            for tries in itertools.count(1):
-                users, kernels = self._census.take()
-                try:
-                    with signals_blocked():  # a handler could need a paused thread, and in the snapshot do harm
-                        return self._fork(fork_state, snapshot_id, kernels | self._app.socket_threads, set(users))
-                except Unsettled as unsettled:
-                    if unsettled.thread in users:
-                        obstacle = f'thread "{users[unsettled.thread].name}" was running native code'
-                if tries >= _FEWEST_TRIES and time.monotonic() > deadline:
-                    break
-                if tries == _FEWEST_TRIES // 2:
-                    stack.enter_context(gil.switch_interval(_LONG_SWITCH_INTERVAL))
-                time.sleep(0.0002)
-        raise NotNow(obstacle)
+        def attempt(kernels: set[int], users: set[int]) -> dormant.ReceivedOrder | None:
+            return self._fork(fork_state, snapshot_id, kernels | self._app.socket_threads, users)
+
+        try:
+            return fork.when_still(self._census, attempt)
+        except fork.NeverStill as obstacle:
+            raise NotNow(str(obstacle)) from None
 
     def _fork(
         self, fork_state: dormant.ForkState, snapshot_id: str, kernels: set[int], users: set[int]
