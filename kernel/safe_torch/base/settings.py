@@ -48,6 +48,7 @@ class SafeTorch(Configurable):
         config=True
     )
     autosave_seconds = Seconds(0, help="Save the variables after this long idle. 0 is never.").tag(config=True)
+    autosave_disk = Size("5G", help="Disk space for all of a user's autosaves.").tag(config=True)
     gpu_copy_limit = Size("4G", help="Host memory for copies of GPU tensors. 0 turns them off.").tag(config=True)
     gpu_copy_seconds = Seconds(2, help="Time to spend copying GPU tensors after a cell.").tag(config=True)
     unwind_seconds = Seconds(8, help="Time allowed for reading native stacks.").tag(config=True)

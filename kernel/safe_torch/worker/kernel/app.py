@@ -15,6 +15,7 @@ from ipykernel.kernelapp import IPKernelApp
 from safe_torch.base.procfs import own_descriptors, thread_ids
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.protocol.messages import Listening, Start
+from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.output import JournalPublisher, JournalStream, RelayedSession
 
 _CHANNELS = ("shell", "stdin", "control", "iopub")
@@ -89,7 +90,7 @@ class WorkerApp(IPKernelApp):
         ports = {f"{channel}_port": number for number, channel in enumerate(_CHANNELS, 1)}
         address = os.path.join(folder, "k")
         try:
-            with _replaced(self, transport="ipc", ip=address, curve_secretkey=None, **ports):
+            with _replaced(self, transport="ipc", ip=address, **ports, **internals.without_encryption(self)):
                 atexit.unregister(self.close)
                 super().init_sockets()
             endpoints = {channel: f"ipc://{address}-{ports[f'{channel}_port']}" for channel in _CHANNELS[:3]}
@@ -108,7 +109,7 @@ class WorkerApp(IPKernelApp):
             self.configure_tornado_logger()
             self.iopub_thread = JournalPublisher.__new__(JournalPublisher)
         # After a promotion the same object starts afresh: streams and comms everywhere refer to it.
-        JournalPublisher.__init__(self.iopub_thread, context.socket(zmq.PUB), session=self.session)
+        JournalPublisher.__init__(self.iopub_thread, context.socket(zmq.PUB))
         atexit.unregister(self.iopub_thread.stop)
         self.iopub_socket = self.iopub_thread.background_socket
 

@@ -1,10 +1,16 @@
-"""Every use of a private name of ipykernel or IPython. `unknown_layout` says whether they are still there."""
+"""The private names of ipykernel and IPython, and every difference between their versions.
+
+ipykernel 6 reads requests on the main loop, and has no subshells. ipykernel 7 reads them on a thread of their own.
+`unknown_layout` says whether the names that a rollback needs are still there.
+"""
 
 import asyncio
 import atexit
 import contextlib
 import ctypes
 import functools
+import importlib.util
+import inspect
 import operator
 import signal
 import sqlite3
@@ -17,22 +23,23 @@ from typing import Any
 
 import ipykernel.compiler
 import ipykernel.debugger
-import ipykernel.subshell_manager
 import ipykernel.zmqshell
 import zmq
 from ipykernel.iostream import OutStream
 from zmq.eventloop.zmqstream import ZMQStream
 
+HAS_SUBSHELLS = importlib.util.find_spec("ipykernel.subshell_manager") is not None
+_REQUESTS = "shell_channel_thread.manager._shell_channel_to_main.to_stream" if HAS_SUBSHELLS else "kernel.shell_stream"
+_THREADS = ("control_thread", "shell_channel_thread") if HAS_SUBSHELLS else ("control_thread",)
+_KERNEL_TASKS = ("shell_main", "run_in_context", "dispatch_queue", "_dispatch")
 _NEEDED_FOR_PROMOTION = (
     "context._sockets",
     "kernel._abort_queues",
     "kernel._aborting",
-    "kernel._kernel_modules",
-    "kernel._publish_debug_event",
     "kernel._stderr",
     "kernel._stdout",
-    "shell_channel_thread.manager._cache",
-    "shell_channel_thread.manager._shell_channel_to_main.to_stream",
+    "shell_channel_thread.manager._cache" if HAS_SUBSHELLS else "kernel.msg_queue",
+    _REQUESTS,
     "shell.history_manager.db_input_cache_lock",
 )
 _HISTORY_DELAY = 0.25
@@ -51,8 +58,16 @@ def unknown_layout(app: Any) -> str:
 
 
 def adapt(kernel: Any, around_dispatch: Callable[..., Awaitable[None]]) -> None:
-    kernel.dispatch_shell = functools.partial(around_dispatch, kernel.dispatch_shell)
+    """`around_dispatch` gets the kernel's own, which takes the frames and a subshell's id."""
+    own = kernel.dispatch_shell
+    dispatch = own if HAS_SUBSHELLS else lambda frames, _: own(frames)
+    kernel.dispatch_shell = functools.partial(around_dispatch, dispatch)
     kernel._execute_sleep = 0  # it lets output overtake the reply; the journal keeps their order
+
+
+def without_encryption(app: Any) -> dict[str, None]:
+    """The settings to override for sockets that only the supervisor can reach."""
+    return {"curve_secretkey": None} if hasattr(app, "curve_secretkey") else {}
 
 
 def wrap_commands(around: Callable[[Callable[[str], int], str], int]) -> None:
@@ -83,7 +98,7 @@ def pin_cell_folder(folder: str) -> None:
 
 
 def abort_queued_cells(kernel: Any) -> None:
-    kernel._abort_queues(None)
+    kernel._abort_queues(*([None] if HAS_SUBSHELLS else []))
 
 
 @contextlib.contextmanager
@@ -113,7 +128,7 @@ def changing_descriptors(app: Any) -> set[int]:
     for socket in list(app.context._sockets):
         with contextlib.suppress(zmq.ZMQError):
             found.add(socket.getsockopt(zmq.FD))
-    for subshell in list(app.shell_channel_thread.manager._cache.values()):
+    for subshell in list(app.shell_channel_thread.manager._cache.values() if HAS_SUBSHELLS else ()):
         found |= loop_descriptors(subshell.io_loop.asyncio_loop)
     return found
 
@@ -149,7 +164,7 @@ def has_background_work(loop: Any, users_descriptors: list[int]) -> bool:
 
 def is_kernel_task(task: asyncio.Task[Any]) -> bool:
     code = getattr(task.get_coro(), "cr_code", None)
-    return code is not None and code.co_name in ("shell_main", "run_in_context", "_dispatch")
+    return code is not None and code.co_name in _KERNEL_TASKS
 
 
 def cancel_background_work(loop: Any) -> int:
@@ -168,13 +183,17 @@ def batch_history_writes(shell: Any) -> None:
     def write_a_little_later(conn: Any = None) -> None:
         saver, deadline = history.save_thread, time.monotonic() + _HISTORY_DELAY
         if saver and saver.ident == threading.get_ident():
-            while not saver._stop_now and saver.save_flag.wait(max(deadline - time.monotonic(), 0)):
-                saver.save_flag.clear()
-            if saver._stop_now:
-                saver.save_flag.set()
+            while not _is_stopping(saver) and history.save_flag.wait(max(deadline - time.monotonic(), 0)):
+                history.save_flag.clear()
+            if _is_stopping(saver):
+                history.save_flag.set()
         write(conn)
 
     history.writeout_cache = write_a_little_later
+
+
+def _is_stopping(saver: Any) -> bool:
+    return bool(getattr(saver, "_stop_now", False) or getattr(saver, "stop_now", False))  # IPython 9, and 8
 
 
 @contextlib.contextmanager
@@ -204,6 +223,8 @@ def resume_history(shell: Any, cells: Sequence[tuple[int, str]]) -> None:
         saver._stopped = True
         with contextlib.suppress(sqlite3.Error, AttributeError):
             saver.db.close()
+        if "save_flag" not in vars(saver):  # in IPython 8 it outlives the thread, which may have died holding it
+            history.save_flag = threading.Event()
         history.save_thread = type(saver)(history)
         history.save_thread.start()
     rows = [(history.session_number, *row) for row in (*history.db_input_cache, *((n, c, c) for n, c in cells))]
@@ -216,7 +237,7 @@ def create_subshells(app: Any, identifiers: Sequence[str]) -> None:
     """Under their old ids, which front ends have cached."""
     if not identifiers:
         return
-    manager, module = app.shell_channel_thread.manager, vars(ipykernel.subshell_manager)
+    manager, module = app.shell_channel_thread.manager, vars(sys.modules["ipykernel.subshell_manager"])
     real_uuid = module["uuid"]
     module["uuid"] = types.SimpleNamespace(uuid4=iter(identifiers).__next__)
     try:
@@ -238,7 +259,7 @@ def retire_plumbing(app: Any) -> None:
     files_at_exit = [dict(vars(owner)) for owner in owners], app.trait_values(), list(app.context._sockets)
     streams_of_kernel = kernel.shell_stream, kernel.control_stream, kernel.debugpy_stream
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((files_at_exit, streams_of_kernel)))
-    requests = app.shell_channel_thread.manager._shell_channel_to_main.to_stream
+    requests = operator.attrgetter(_REQUESTS)(app)
     # Not stop_on_recv(): any call on a zmq socket of another process can spin for ever.
     kernel.io_loop.remove_handler(requests.socket)
     requests._handle_events = lambda *_: None  # for callbacks that are already scheduled
@@ -252,28 +273,39 @@ def replace_plumbing(app: Any) -> None:
     for stream in (kernel._stdout, kernel._stderr):
         if isinstance(stream, OutStream):
             OutStream.__init__(stream, app.session, app.iopub_thread, stream.name, echo=stream.echo, watchfd=False)
-    kernel.shell_stream = ZMQStream(app.shell_socket, app.shell_channel_thread.io_loop)
-    app.shell_channel_thread.shell_stream = kernel.shell_stream
+    if HAS_SUBSHELLS:
+        reader = app.shell_channel_thread
+        kernel.shell_stream = reader.shell_stream = ZMQStream(app.shell_socket, reader.io_loop)
+    else:
+        kernel.shell_stream = ZMQStream(app.shell_socket, kernel.io_loop)
     kernel.control_stream = ZMQStream(app.control_socket, app.control_thread.io_loop)
     kernel.debugpy_stream = ZMQStream(app.debugpy_socket, app.control_thread.io_loop)
-    for name in ("control_thread", "shell_channel_thread", "debug_shell_socket", "stdin_socket"):
+    for name in (*_THREADS, "debug_shell_socket", "stdin_socket"):
         setattr(kernel, name, getattr(app, name))
-    if old_debugger := getattr(kernel, "debugger", None):
-        kernel.debugger = kernel.debugger_class(
-            kernel.log,
-            kernel.debugpy_stream,
-            kernel._publish_debug_event,
-            kernel.debug_shell_socket,
-            kernel.session,
-            kernel._kernel_modules,
-            kernel.debug_just_my_code,
-            kernel.filter_internal_frames,
-        )
-        kernel.debugger._removed_cleanup = old_debugger._removed_cleanup
+    if hasattr(kernel, "control_queue"):  # before 6.30; its reader is dead
+        kernel.control_queue = type(kernel.control_queue)()
+    if debugger := getattr(kernel, "debugger", None):
+        kernel.debugger = _new_debugger(debugger, kernel)
     kernel._aborting = False
 
 
+def _new_debugger(old: Any, kernel: Any) -> Any:
+    """Each version takes other arguments, but all keep them under the same names."""
+    known = vars(old) | {"debugpy_stream": kernel.debugpy_stream, "shell_socket": kernel.debug_shell_socket}
+    new = type(old)(**{name: known[name] for name in inspect.signature(type(old)).parameters})
+    new._removed_cleanup = old._removed_cleanup
+    return new
+
+
 def start_plumbing(app: Any) -> None:
-    for thread in (app.iopub_thread, app.control_thread, app.shell_channel_thread):
-        thread.start()
-    app.kernel.start()
+    kernel = app.kernel
+    for name in ("iopub_thread", *_THREADS):
+        getattr(app, name).start()
+    if HAS_SUBSHELLS:
+        kernel.start()
+        return
+    # The task that takes requests from the queue came with the snapshot. A second would run two cells at once.
+    queue, kernel.dispatch_queue = kernel.msg_queue, lambda: None
+    kernel.start()
+    kernel.msg_queue = queue
+    del kernel.dispatch_queue
