@@ -1,4 +1,4 @@
-"""One test, at least, for each library mend."""
+"""One test, at least, for each library fixup."""
 
 import pytest
 
@@ -140,7 +140,7 @@ def test_psutil_follows_the_kernel(nb):
     assert nb.value("me.pid == os.getpid() and me.memory_info().rss > 0") == "True"
 
 
-def test_a_process_executor_that_was_mended_can_be_dropped_quietly(nb):
+def test_a_process_executor_that_was_restarted_can_be_dropped_quietly(nb):
     nb.ok("from concurrent.futures import ProcessPoolExecutor as P; pool = P(1); pool.submit(abs, -1).result()")
     nb.crash()
     assert not nb.ok("import gc; pool.submit(abs, -1).result(); del pool; gc.collect();").shown

@@ -237,7 +237,9 @@ def test_a_rescue_keeps_ports_and_locks_and_harms_no_file(open_notebook, tmp_pat
     )
     nb.ok("log.write('between '); log.flush(); packed.close()")
     state = nb.ok("%safe rescue").state
-    assert "Not restored: writing to file packed (" in state and "buffered" not in state and is_locked(tmp_path / "log")
+    assert "its writer goes on in _packed.restored" in state and "buffered" not in state and is_locked(tmp_path / "log")
+    nb.ok("packed.write('three'); packed.close()")
+    assert gzip.decompress((tmp_path / "_packed.restored").read_bytes()) == b"one three"
     nb.ok("log.write('three'); log.close(); socket.create_connection(server.getsockname()); server.accept()")
     assert (tmp_path / "log").read_text() == "one two between three"
     assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"one two "
@@ -390,7 +392,7 @@ def test_a_child_is_not_taken_for_finished(nb):
     assert "child process job" in state and "(sleep; it runs on" in state
     assert nb.value("job.poll() is None") == "True" and nb.run("job.wait(0.01)").ename == "TimeoutExpired"
     assert nb.run("job.stdout.read()").ename == "ConnectionResetError"
-    assert nb.value("job.terminate(); job.wait()") in ("-15", "255")
+    assert nb.value("job.terminate(); job.wait()") == "-15"
     os.kill(int(state.partition("(sleep; it")[0].split()[-1]), 9)
     assert eventually(lambda: "sleep" not in map(name_of, nb.family()))
 

@@ -39,7 +39,7 @@ def refresh(copies, cell=1, **variables):
 
 
 def is_current(copies, tensor):
-    storage, as_of = copies.copy_of(tensor.untyped_storage())
+    storage, as_of = copies.dated_copy_of(tensor.untyped_storage())
     return as_of is None and torch.equal(bytes_of(storage), bytes_of(tensor.untyped_storage()))
 
 
@@ -144,7 +144,7 @@ def test_a_copy_that_runs_out_of_time_is_withheld_and_then_resumed(devices, monk
     copies, variables = HostCopies(1 << 30, CHUNK_BYTES, devices), {"tensor": filled(devices, CHUNK_BYTES + 4)}
     copies.refresh(variables, ["tensor"], 1)
     with pytest.raises(CannotMove, match="not finished"):
-        copies.copy_of(variables["tensor"].untyped_storage())
+        copies.dated_copy_of(variables["tensor"].untyped_storage())
     assert not copies.is_finished
     copies.refresh(variables, ["tensor"], 1, resume=True)
     assert copies.is_finished and is_current(copies, variables["tensor"]) and devices.downloaded == CHUNK_BYTES + 4
@@ -158,7 +158,7 @@ def test_a_copy_that_was_not_checked_is_withheld_even_after_a_failure(copies, de
     devices.fail()
     refresh(copies, 3, tensor=tensor)
     with pytest.raises(CannotMove):
-        copies.copy_of(tensor.untyped_storage())
+        copies.dated_copy_of(tensor.untyped_storage())
 
 
 def test_after_a_failure_copies_show_their_date(copies, devices):
@@ -166,7 +166,7 @@ def test_after_a_failure_copies_show_their_date(copies, devices):
     refresh(copies, 6, tensor=tensor)
     devices.fail()
     refresh(copies, 7, tensor=tensor)
-    assert copies.copy_of(tensor.untyped_storage())[1] == 6
+    assert copies.dated_copy_of(tensor.untyped_storage())[1] == "In[6]"
     assert "device-side assert" in copies.summary()
 
 

@@ -180,12 +180,13 @@ def holders(roots: Mapping[Any, Any], held: Iterable[object], **options: Any) ->
     return [root for root, value in roots.items() if id(value) in found]
 
 
-def instances_of(base: type) -> list[Any]:
+def instances_of(*bases: type) -> list[Any]:
     """Everywhere in the process. For a class that is defined in Python, since only its instances refer to it."""
-    classes = [base]
+    classes = list(bases)
     for each in classes:  # It grows meanwhile.
         classes += type.__subclasses__(each)
-    return [item for item in gc.get_referrers(*classes) if type.__subclasscheck__(base, type(item))]
+    identities = set(map(id, classes))
+    return [item for item in gc.get_referrers(*classes) if id(type(item)) in identities]
 
 
 def _reader_for(item: Any) -> _Reader:

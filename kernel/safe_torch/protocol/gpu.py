@@ -4,6 +4,8 @@ import msgspec
 
 from safe_torch.protocol.tagged import AnsweredWith
 
+FILE_AT_FAILURE = "safe-torch-gpu-at-failure"  # a file in memory, which a failed worker shares with its copy
+
 
 class GpuCopies(msgspec.Struct, frozen=True):
     """What a snapshot has of the tensors on a GPU."""
@@ -28,3 +30,4 @@ class FetchFromGpu(AnsweredWith[GpuFetch], frozen=True):
     is_healthy: bool
     room: int
     seconds: float  # to wait for a busy device
+    is_for_its_copy: bool = False  # all as it is now, into the file that the failed worker shares with its copy

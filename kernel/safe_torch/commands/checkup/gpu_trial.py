@@ -14,7 +14,7 @@ _FAILURES = {
     "a crash": ["kept += 1; ctypes.string_at(0)"],
     "a device-side assert": ["kept += 1; kept[torch.tensor([99]).cuda()].tolist()", "%safe refresh"],
 }
-_FIXUP = "Check SafeTorch.gpu_copy_limit and the free memory of host and GPU. Until then, save models to disk."
+_ADVICE = "Check SafeTorch.gpu_copy_limit and the free memory of host and GPU. Until then, save models to disk."
 
 
 def has_a_gpu() -> bool:
@@ -32,10 +32,10 @@ def checks() -> list[Check]:
             for cell in cells:
                 execute(client, cell)
             if execute(client, "print(kept.is_cuda, kept.tolist())")[1].strip() != "True [0, 1, 2]":
-                found.append(Check("warn", "GPU", f"A tensor did not return to the GPU after {failure}.", _FIXUP))
+                found.append(Check("warn", "GPU", f"A tensor did not return to the GPU after {failure}.", _ADVICE))
                 return
         found.append(Check("ok", "GPU", f"A tensor returned to the GPU after {' and after '.join(_FAILURES)}."))
 
     if has_a_gpu() and (breakdown := in_a_kernel(try_each_failure)):
-        found.append(Check("warn", "GPU", f"The trial ended early. {breakdown}", _FIXUP))
+        found.append(Check("warn", "GPU", f"The trial ended early. {breakdown}", _ADVICE))
     return found

@@ -8,13 +8,15 @@ import re
 import stat
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Collection, Iterable, Iterator
 
 from safe_torch.base import procfs
-from safe_torch.protocol.files import OpenFile
+from safe_torch.protocol.files import OpenFile, open_for_writing
 
-_NOT_THE_USERS = re.compile(r"^\.|^__pycache__$|^history\.sqlite|^report-\d{8}T|\.(ipynb|lock)$|-(wal|shm|journal)$")
+_NOT_THE_USERS = re.compile(
+    r"^\.|^__pycache__$|^history\.sqlite|^report-\d{8}T|\.(ipynb|lock)$|-(wal|shm|journal)$"
+    r"|^_.*\.(set-aside|restored|from-byte)[-\d]*$"  # which a recovery made, and names itself
+)
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/memfd:")
 _MOST_ENTRIES = 5000  # of one folder, so that a huge one leaves time for the others
 _GRACE_SECONDS = 0.05
@@ -40,13 +42,16 @@ class Search:
                     loop.call_soon_threadsafe(done.set)
 
         threading.Thread(target=run, daemon=True).start()
-        with contextlib.suppress(TimeoutError):
+        try:
             await asyncio.wait_for(done.wait(), seconds + _GRACE_SECONDS)
+        except TimeoutError:
+            self.is_whole = False
 
-    def found(self) -> list[str]:
+    def found(self, leaving_out: Collection[str] = ()) -> list[str]:
         """The latest first, and relative to the working folder."""
         servers_logs = {procfs.descriptor_target(os.getpid(), number) for number in (1, 2)}  # we inherit them
-        found = {path: changed for path, changed in dict(self._found).items() if path not in servers_logs}
+        unwanted = {*servers_logs, *leaving_out}
+        found = {path: changed for path, changed in dict(self._found).items() if path not in unwanted}
         return [path.removeprefix(self._folder + "/") for path in sorted(found, key=lambda path: -found[path])]
 
     def _look(self, places: Iterable[str], deadline: float) -> None:
@@ -55,6 +60,7 @@ class Search:
         halfway = (time.monotonic() + deadline) / 2
         for place in places:
             if time.monotonic() > halfway:
+                self.is_whole = False
                 break
             with contextlib.suppress(OSError, ValueError):
                 fixed, *template = re.split(r"[{%]", place, maxsplit=1)
@@ -66,7 +72,8 @@ class Search:
             if folder not in self._visited:
                 self._visited.add(folder)
                 self._list(folder, depth, folders, deadline)
-        self.is_whole &= all(folder in self._visited for _, _, folder in folders)
+        if any(folder not in self._visited for _, _, folder in folders):
+            self.is_whole = False
         if self._found.keys() - self._were_open:
             for path in _written_by_others(deadline + _GRACE_SECONDS / 2):
                 if path not in self._were_open:
@@ -74,13 +81,13 @@ class Search:
 
     def _list(self, folder: str, depth: int, folders: list[tuple[bool, int, str]], deadline: float) -> None:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            for entry in islice(entries, _MOST_ENTRIES):
-                if time.monotonic() > deadline:
+            for count, entry in enumerate(entries):
+                if count >= _MOST_ENTRIES or time.monotonic() > deadline:
+                    self.is_whole = False
                     break
                 if not _NOT_THE_USERS.search(entry.name):
                     with contextlib.suppress(OSError):
                         self._note(entry.path, entry.stat(follow_symlinks=False), depth + 1, folders)
-            self.is_whole &= next(entries, None) is None
 
     def _note(self, path: str, status: os.stat_result, depth: int, folders: list[tuple[bool, int, str]]) -> None:
         if stat.S_ISDIR(status.st_mode):
@@ -97,11 +104,5 @@ def _is_users(path: str) -> bool:
 
 def _written_by_others(deadline: float) -> Iterator[str]:
     """The files that processes outside the kernel have open for writing. Such a file is theirs."""
-    ours = set(map(str, procfs.descendants(os.getpid())))
-    for pid in filter(str.isdigit, set(os.listdir("/proc")) - ours):
-        if time.monotonic() > deadline:
-            return
-        with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as links:
-            for link in links:
-                if link.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
-                    yield os.readlink(link.path)
+    ours = set(procfs.descendants(os.getpid()))
+    return (path for pid, _, path in open_for_writing(deadline) if pid not in ours)

@@ -1,15 +1,17 @@
 """Gets the GPU data that a snapshot has no copy of from the old worker, before that is ended."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from safe_torch.base import linux
-from safe_torch.protocol.gpu import FetchFromGpu, GpuFetch
+from safe_torch.base import linux, procfs
+from safe_torch.protocol.gpu import FILE_AT_FAILURE, FetchFromGpu, GpuFetch
 from safe_torch.supervisor.processes.process import ProcessFailed
-from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
+from safe_torch.supervisor.snapshots.snapshot import Snapshot
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 
 _LONGEST_SECONDS = 3600
 
@@ -25,10 +27,20 @@ class GpuFetcher:
         self.found = GpuFetch([])
 
     async def from_parked(self, worker: WorkerHandle) -> None:
-        """Its cell has failed, so only what is provably unchanged is taken. It may be too damaged to answer."""
-        snapshot = await self.store.settled()
-        if snapshot and snapshot.taken.gpu and snapshot.taken.gpu.can_be_fetched:
-            await self._fetch(worker, snapshot, is_healthy=False)
+        """The snapshot gets only what is provably unchanged since. It may be too damaged to answer."""
+        snapshot = await self.store.wait_for_pending()
+        if snapshot is None:
+            return
+        can_be_fetched = snapshot.taken.gpu and snapshot.taken.gpu.can_be_fetched
+        if can_be_fetched and not await self._fetch(worker, snapshot, is_healthy=False):
+            return
+        if (file := _file_shared_with_its_copy(worker.pid)) is not None:
+            fetched, seconds = os.fstat(self.file).st_size if self.file is not None else 0, self.timeout / 4
+            room = max(self.room_beside_a_copy_of(snapshot) - fetched, 0) // 2
+            try:
+                await worker.process.ask(FetchFromGpu(False, room, seconds, is_for_its_copy=True), seconds + 1, [file])
+            finally:
+                os.close(file)
 
     async def from_waiting(self, worker: WorkerHandle, snapshot: Snapshot) -> None:
         """Raises ProcessFailed rather than let a refresh lose what is still there."""
@@ -62,3 +74,12 @@ class GpuFetcher:
             answer.cancel()
         self.found = found or self.found
         return found is not None
+
+
+def _file_shared_with_its_copy(pid: int) -> int | None:
+    """A failed worker has one only if it used a GPU and a copy of it was made."""
+    with contextlib.suppress(OSError):
+        for number in map(int, os.listdir(f"/proc/{pid}/fd")):
+            if procfs.descriptor_target(pid, number).startswith(f"/memfd:{FILE_AT_FAILURE}"):
+                return os.open(f"/proc/{pid}/fd/{number}", os.O_RDWR)
+    return None

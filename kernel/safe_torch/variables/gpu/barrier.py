@@ -1,14 +1,44 @@
 """Stops other code from reaching the device while a copy of the process pickles its objects."""
 
+import copyreg
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from safe_torch.base.objects import attributes_of
 from safe_torch.variables.gpu.devices import Devices
-from safe_torch.variables.reachable import storage_of
+from safe_torch.variables.memory import storage_of
 from safe_torch.variables.reasons import CannotMove
 
+# Pickling any of these reads the device. By module and class: its library's name, and whether one lies on the host.
+_OTHER_ARRAYS: dict[tuple[str, str], tuple[str, Callable[[Any], bool]]] = {
+    ("cupy", "ndarray"): ("CuPy", lambda _: False),
+    ("jax._src.array", "ArrayImpl"): ("JAX", lambda it: all(each.platform == "cpu" for each in it.sharding.device_set)),
+    ("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase"): ("Numba", lambda _: False),
+    ("pycuda.gpuarray", "GPUArray"): ("PyCUDA", lambda _: False),
+    ("tensorflow.python.framework.ops", "EagerTensor"): ("TensorFlow", lambda it: "CPU" in it.backing_device),
+    ("cudf", "DataFrame"): ("cuDF", lambda _: False),
+    ("cudf", "Series"): ("cuDF", lambda _: False),
+}
 
-def bar_the_device(devices: Devices, beneath_other_modes: bool = False) -> None:
+
+def refuse_other_libraries_arrays() -> None:
+    """For good, and for every pickler, since an object may pickle its parts by itself."""
+    for (module, name), (library, is_on_host) in _OTHER_ARRAYS.items():
+        kinds = [kind] if isinstance(kind := attributes_of(sys.modules.get(module)).get(name), type) else []
+        for kind in kinds:  # It grows meanwhile.
+            kinds += type.__subclasses__(kind)
+            copyreg.pickle(kind, functools.partial(_reduce_only_on_the_host, library, is_on_host))
+
+
+def _reduce_only_on_the_host(library: str, is_on_host: Callable[[Any], bool], array: Any) -> Any:
+    if not is_on_host(array):
+        raise CannotMove(f"it holds a {library} array on the GPU, which a snapshot cannot read")
+    return array.__reduce_ex__(4)
+
+
+def bar_the_device(devices: Devices, beneath_other_modes: bool = True) -> None:
     """For good. torch would not object by itself, because no fork handler has told it that this is a copy."""
     torch = sys.modules["torch"]
 

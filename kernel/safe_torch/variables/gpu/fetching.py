@@ -7,12 +7,12 @@ import math
 import os
 import sys
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safe_torch.variables.gpu.checksums import CHUNK_BYTES, Checksummer, chunks_in
 from safe_torch.variables.gpu.devices import bytes_of
-from safe_torch.variables.gpu.host_copies import HostCopies
+from safe_torch.variables.gpu.host_copies import WALK_LIMIT, HostCopies
 from safe_torch.variables.gpu.inventory import take_inventory
 from safe_torch.variables.memory import memory_of
 from safe_torch.variables.reasons import CannotMove
@@ -29,15 +29,17 @@ class Fetched(NamedTuple):
 
 
 def fetch_everything(
-    copies: HostCopies, namespace: dict[Any, Any], names: Sequence[Hashable], file: int, room: float, seconds: float
+    copies: HostCopies, variables: Mapping[Any, Any], file: int, room: float, seconds: float
 ) -> list[Fetched]:
     """From a healthy process that waits to be replaced. No budget applies; raises CannotMove if it cannot be done."""
     if not copies.can_reach_the_device:
         return []
     with copies.devices.unobserved():
-        inventory = take_inventory(namespace, names, copies.devices, math.inf, lambda: False)
-        wanted = {key: storage for key, storage in inventory.storages.items() if not copies.has_current_copy(key)}
-        if wanted and not copies.wait_until_idle(inventory.streams, time.monotonic() + seconds):
+        inventory = take_inventory(variables, copies.devices, math.inf, math.inf)
+        keys = (key for key in inventory.storages if not (key in inventory.on_the_host or copies.has_current_copy(key)))
+        wanted = {key: inventory.storages[key] for key in keys}
+        deadline = time.monotonic() + seconds
+        if wanted and (copies.devices.is_recording() or not copies.wait_until_idle(inventory.streams, deadline)):
             raise CannotMove("the GPU is still busy")
         if inventory.size_of(wanted) > room:
             raise CannotMove("the GPU's tensors do not fit in the host's free memory")
@@ -63,7 +65,37 @@ def fetch_unchanged(copies: HostCopies, file: int, room: float, seconds: float) 
     return found
 
 
-def _fetch(copies: HostCopies, storage: Any, file: int, checksums: tuple[int | None, ...]) -> Fetched | None:
+def fetch_at_failure(copies: HostCopies, variables: Mapping[Any, Any], file: int, room: float, seconds: float) -> None:
+    """From a process whose cell has failed, for its copy: what the device holds now, the smallest variables first."""
+    deadline, devices = time.monotonic() + seconds, copies.devices
+    if not (copies.at_failure and copies.can_reach_the_device) or devices.is_recording():
+        return
+    places: dict[int, tuple[int, int] | None] = {}
+    with devices.unobserved():
+        inventory = take_inventory(variables, devices, WALK_LIMIT, seconds / 4)
+        if not copies.wait_until_idle(inventory.streams, deadline):
+            return
+        by_size = sorted(
+            (keys - inventory.on_the_host for keys in inventory.by_variable.values()), key=inventory.size_of
+        )
+        for key in dict.fromkeys(key for keys in by_size for key in keys):
+            storage = inventory.storages[key]
+            if time.monotonic() > deadline:
+                break
+            if copies.obstacle_to_reading(storage):
+                continue
+            known = tuple(copies.records[key].checksums) if copies.has_current_copy(key) else ()
+            if known and None not in known and _still_has(storage, known):
+                places[key] = None
+            elif storage.nbytes() <= room and (fetched := _fetch(copies, storage, file, (), deadline)):
+                places[key] = fetched.offset, fetched.size
+                room -= fetched.size
+    copies.at_failure.write_index(places)
+
+
+def _fetch(
+    copies: HostCopies, storage: Any, file: int, checksums: tuple[int | None, ...], deadline: float = math.inf
+) -> Fetched | None:
     torch, size = sys.modules["torch"], storage.nbytes()
     offset = -(-os.fstat(file).st_size // _ALIGNMENT) * _ALIGNMENT
     try:
@@ -71,13 +103,15 @@ def _fetch(copies: HostCopies, storage: Any, file: int, checksums: tuple[int | N
             return None
         buffer = bytes_of(torch.UntypedStorage(min(size, CHUNK_BYTES), device="cpu"))
         for start in range(0, size, CHUNK_BYTES):
+            if time.monotonic() > deadline:
+                return None
             chunk = bytes_of(storage)[start : start + CHUNK_BYTES]
             copies.devices.download(chunk, buffer[: len(chunk)])
             if os.pwrite(file, memory_of(buffer.untyped_storage())[: len(chunk)], offset + start) < len(chunk):
                 return None
         # Again, because the process's other threads still run.
         return Fetched(storage._cdata, offset, size, checksums) if _still_has(storage, checksums) else None
-    except Exception:
+    except (OSError, RuntimeError):
         copies.devices.is_idle()  # It raises if this was more than one storage's trouble.
         return None
 

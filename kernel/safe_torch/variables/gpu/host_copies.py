@@ -8,6 +8,7 @@ Storages that get no copy still get checksums, which later prove that the device
 
 import contextlib
 import math
+import mmap
 import os
 import sys
 import time
@@ -15,16 +16,21 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from safe_torch.base import procfs
+from safe_torch.base.linux import map_over
 from safe_torch.base.words import listed, size_in_words
+from safe_torch.variables.gpu.at_failure import DataAtFailure
 from safe_torch.variables.gpu.checksums import CHUNK_BYTES, Checksummer, chunks_in
 from safe_torch.variables.gpu.devices import Devices, bytes_of, current_devices
 from safe_torch.variables.gpu.inventory import Inventory, choose, take_inventory
+from safe_torch.variables.memory import memory_at, memory_of
 from safe_torch.variables.reasons import CannotMove, error_in_words
 from safe_torch.variables.steps import variable_name
 
-_WALK_LIMIT = 100_000
+WALK_LIMIT = 100_000
 _SHORTEST_WALK_SECONDS = 0.5
 _POLL_SECONDS = 0.001
+_PRIVATE_MEMORY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _OVER_LIMIT = "over gpu_copy_limit"
 _NO_ROOM = "too little host memory was free"
 _OVER_TIME = "the copy was not finished"
@@ -44,7 +50,8 @@ class Record:
     host: Any = None
     copied: list[int | None] = field(default_factory=list)  # the checksum of each chunk of `host`
     chunks_matched: int = 0
-    cell: int = 0
+    date: str = ""  # of that round, as in "In[3]"
+    address: int = 0  # for pinned or shared memory, in whose place a copy of the process puts `host`
 
     @property
     def is_checked(self) -> bool:
@@ -65,7 +72,9 @@ class HostCopies:
         self.failure = ""  # why the device is dead
         self.is_finished = True  # whether more time would change nothing
         self.left_out: dict[str, str] = {}  # by variable, why some of its data has no current copy
+        self.at_failure: DataAtFailure | None = None  # in a process that has failed, and in its copy
         self._reasons: dict[int, str] = {}
+        self._has_entered_copy = False
         self._owner: int | None = None
         self._round = self._readable_round = 0
 
@@ -84,12 +93,15 @@ class HostCopies:
         self,
         namespace: dict[Any, Any],
         names: Sequence[Hashable],
-        cell: int,
+        cell: int | None,
         free_bytes: float = math.inf,
         seconds: float | None = None,
         resume: bool = False,
     ) -> None:
-        """Never raises, never initialises a device, and returns in time. `resume` says that no code has run since."""
+        """Never raises, never initialises a device, and returns in time. `resume` says that no code has run since.
+
+        `cell` is the one that has just ended, or None for a checkpoint.
+        """
         if not self.is_in_use:
             return
         if not resume:
@@ -98,27 +110,51 @@ class HostCopies:
         self.is_finished = False
         inventory = Inventory()
         try:
+            if self.can_reach_the_device:
+                self.devices.note_mappings()
+            with sys.modules["torch"]._C.DisableTorchFunction():
+                variables = {name: namespace.get(name) for name in names}
+                walk_seconds = max((deadline - time.monotonic()) / 2, _SHORTEST_WALK_SECONDS)
+                inventory = take_inventory(variables, self.devices, WALK_LIMIT, walk_seconds)
+            if not self.can_reach_the_device:
+                raise RuntimeError("this process is a copy of the one that started the GPU")
             with self.devices.unobserved():
-                walk_ends = max((time.monotonic() + deadline) / 2, time.monotonic() + _SHORTEST_WALK_SECONDS)
-                inventory = take_inventory(
-                    namespace, names, self.devices, _WALK_LIMIT, lambda: time.monotonic() > walk_ends
-                )
-                if not self.can_reach_the_device:
-                    raise RuntimeError("this process is a copy of the one that started the GPU")
-                self._refresh(inventory, cell, free_bytes, deadline)
+                self._refresh(inventory, "the last checkpoint" if cell is None else f"In[{cell}]", free_bytes, deadline)
         except KeyboardInterrupt:
             pass
-        except Exception as error:
+        except Exception as error:  # the device's, which `%safe status` shows
             self.failure, self.is_finished = error_in_words(error), True
         self._note_what_is_left_out(inventory)
 
-    def copy_of(self, storage: Any) -> tuple[Any, int | None]:
-        """The host copy of a device storage, and the cell that it dates from if it may be out of date."""
-        record = self.records.get(storage._cdata)
+    def enter_copy(self, beneath_other_modes: bool = True) -> None:
+        """First thing in a copy of the process that will read the variables. It may be called again."""
+        from safe_torch.variables.gpu import barrier
+
+        if self._has_entered_copy:
+            return
+        self._has_entered_copy = True
+        barrier.refuse_other_libraries_arrays()
+        if self.is_in_use:
+            barrier.bar_the_device(self.devices)
+        if not self.at_failure:  # in whose copy they are as the failure left them
+            _make_private([each for key, each in self.records.items() if each.address and self.has_current_copy(key)])
+
+    def dated_copy_of(self, storage: Any) -> tuple[Any, str | None]:
+        """The host copy of a device storage, and what it dates from if it may be out of date."""
+        key = storage._cdata
+        if self.at_failure and (data := self.at_failure.data_of(key, storage.nbytes())) is not None:
+            return data, None
+        record = self.records.get(key)
         if record is None or not self._is_usable(record) or record.size != storage.nbytes():
-            why = "the GPU could not be read" if self.failure else self._reasons.get(storage._cdata)
+            unknown = "it could not be read at the failure" if self.at_failure else None
+            why = "the GPU could not be read" if self.failure else self._reasons.get(key, unknown)
             raise CannotMove("it holds a GPU tensor with no current host copy" + (f" ({why})" if why else ""))
-        return record.host, None if record.round == self._round else record.cell
+        is_current = self.at_failure.was_unchanged(key) if self.at_failure else record.round == self._round
+        return record.host, None if is_current else record.date
+
+    def copy_of(self, storage: Any) -> tuple[Any, str | None]:
+        host, date = self.dated_copy_of(storage)
+        return host, date and date.removeprefix("In[").removesuffix("]")
 
     def without_a_copy(self) -> dict[int, Record]:
         """Those whose checksums in this round are all known."""
@@ -126,7 +162,7 @@ class HostCopies:
         return {
             key: record
             for key, record in current.items()
-            if not record.is_copied and record.is_checked and None not in record.checksums
+            if not (record.is_copied or record.address) and record.is_checked and None not in record.checksums
         }
 
     def has_current_copy(self, key: int) -> bool:
@@ -138,7 +174,7 @@ class HostCopies:
         parts = []
         if usable:
             size = size_in_words(sum(record.size for record in usable))
-            parts.append(f"{size} copied to the host, as of In[{min(record.cell for record in usable)}]")
+            parts.append(f"{size} copied to the host, as of {min(usable, key=lambda each: each.round).date}")
         if self.failure:
             parts.append(f"the GPU cannot be read ({self.failure})")
         else:
@@ -163,7 +199,7 @@ class HostCopies:
             if missing := [key for key in keys if not self.has_current_copy(key)]:
                 self.left_out.setdefault(variable_name(name), self._reasons.get(missing[0], _OVER_TIME))
 
-    def _refresh(self, inventory: Inventory, cell: int, free_bytes: float, deadline: float) -> None:
+    def _refresh(self, inventory: Inventory, date: str, free_bytes: float, deadline: float) -> None:
         is_off = not (self.budget_bytes and self.budget_seconds)
         if self.devices.is_recording():
             self._reasons = dict.fromkeys(inventory.storages, _BUSY)
@@ -183,7 +219,7 @@ class HostCopies:
         watched = (key for key in self.records if key not in chosen)
         for group in (*groups, *({key} for key in watched)):
             for key in sorted(group):
-                if not self._update(key, inventory.storages[key], key in chosen, work, cell):
+                if not self._update(key, inventory.storages[key], key in chosen, work, date):
                     return
         self.is_finished = True
 
@@ -208,6 +244,8 @@ class HostCopies:
                 self._reasons |= dict.fromkeys(keys - chosen, unreadable[bad])
         wanted = {key for name in names for key in inventory.by_variable[name]}
         self.records = {key: self._record_for(inventory.storages[key], key in chosen) for key in wanted}
+        for key in wanted & inventory.on_the_host:
+            self.records[key].address = inventory.storages[key].data_ptr()
         return groups
 
     def obstacle_to_reading(self, storage: Any) -> str:
@@ -227,20 +265,37 @@ class HostCopies:
             record.host, record.chunks_matched = None, 0
         return record
 
-    def _update(self, key: int, storage: Any, gets_a_copy: bool, work: "_Work", cell: int) -> bool:
+    def _update(self, key: int, storage: Any, gets_a_copy: bool, work: "_Work", date: str) -> bool:
         """False if time ran out; the next call goes on from there."""
         record = self.records[key]
         if record.round != self._round:
             if work.is_late():
                 return False
             record.earlier_checksums, record.checksums = record.checksums, []
-            record.round, record.cell, record.chunks_matched = self._round, cell, 0
+            record.round, record.date, record.chunks_matched = self._round, date, 0
         try:
             return work.check(record, storage) and (not gets_a_copy or work.copy(record, storage))
         except Exception as error:
             record.host, record.round, self._reasons[key] = None, -1, error_in_words(error)
             self.devices.is_idle()  # It raises if this was more than one storage's trouble.
             return True
+
+
+def _make_private(records: list[Record]) -> None:
+    """Gives this process its own pages in the place of shared ones, with the data that the host copies have."""
+    pages = [(record.address & -mmap.PAGESIZE, record.address + record.size, record) for record in records]
+    done = 0
+    for start, end, _ in sorted(pages, key=lambda each: each[0]):
+        start, end = max(start, done), end + -end % mmap.PAGESIZE
+        if start < end:  # The first and last pages may hold something else too.
+            edges = {page: procfs.memory(os.getpid(), page, mmap.PAGESIZE) for page in (start, end - mmap.PAGESIZE)}
+            if not map_over(start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE_MEMORY, -1):
+                raise MemoryError("there is no room for the pinned tensors")
+            for page, data in edges.items():
+                memory_at(page, len(data))[:] = data
+            done = end
+    for record in records:
+        memory_at(record.address, record.size)[:] = memory_of(record.host)
 
 
 class _Work:
@@ -264,7 +319,7 @@ class _Work:
 
     def copy(self, record: Record, storage: Any) -> bool:
         if record.host is None:
-            # Never pinned: a snapshot does not inherit pinned memory.
+            # Never pinned: a snapshot shares pinned memory with the live process.
             record.host = sys.modules["torch"].UntypedStorage(record.size, device="cpu")
             record.copied = [None] * len(record.checksums)
         for index in range(record.chunks_matched, len(record.checksums)):

@@ -2,13 +2,14 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from safe_torch.base.objects import Ancestry, is_a, walk
 from safe_torch.variables.gpu.devices import Devices
-from safe_torch.variables.memory import is_a
-from safe_torch.variables.reachable import Ancestry, reachable, storage_of
+from safe_torch.variables.memory import storage_of
+from safe_torch.variables.origins import globals_of_the_users_modules
 from safe_torch.variables.reasons import error_in_words
 
 _SMALL_BYTES = 64 << 10
@@ -21,6 +22,7 @@ class Inventory:
     storages: dict[int, Any] = field(default_factory=dict)
     by_variable: defaultdict[Hashable, set[int]] = field(default_factory=lambda: defaultdict(set))
     trainable: set[int] = field(default_factory=set)
+    on_the_host: set[int] = field(default_factory=set)  # pinned or shared
     streams: list[Any] = field(default_factory=list)
     # Variables that hold a tensor which would not even show its storage, with the reason.
     unreadable: dict[Hashable, str] = field(default_factory=dict)
@@ -32,25 +34,26 @@ class Inventory:
         return {key for key in keys if key in self.trainable or self.storages[key].nbytes() <= _SMALL_BYTES}
 
 
-def take_inventory(
-    namespace: dict[Any, Any], names: Sequence[Hashable], devices: Devices, limit: float, is_late: Callable[[], bool]
-) -> Inventory:
+def take_inventory(variables: Mapping[Any, Any], devices: Devices, limit: float, seconds: float) -> Inventory:
+    """What the user's own modules hold counts too, because a move carries it."""
+    roots = {**globals_of_the_users_modules(), **variables}
     inventory, ancestry = Inventory(), Ancestry()
     keys: dict[int, int] = {}
     failures: dict[int, str] = {}
-    for value in reachable(namespace, names, limit, ancestry.note):
+    for _, value, _ in walk(roots, limit=limit, seconds=seconds, on_reference=ancestry.note):
         try:
-            if (storage := storage_of(value)) is not None and devices.device_of(storage):
+            storage = storage_of(value)
+            if storage is not None and (devices.device_of(storage) or devices.is_shared_with_copies(storage)):
+                if not devices.device_of(storage):
+                    inventory.on_the_host.add(storage._cdata)
                 inventory.storages[storage._cdata] = storage
                 keys[id(value)] = storage._cdata
                 inventory.trainable |= _trainable_storages(value, storage)
             elif is_a(value, "torch", "Stream") and value.device.type != "cpu":
                 inventory.streams.append(value)
-        except Exception as error:
+        except Exception as error:  # the tensor's own trouble, which is reported
             failures[id(value)] = error_in_words(error)
-        if is_late():
-            break
-    for name, held in ancestry.holdings(namespace, names, [*keys, *failures]).items():
+    for name, held in ancestry.holdings(roots, [*keys, *failures]).items():
         inventory.by_variable[name] = {keys[identity] for identity in held if identity in keys}
         inventory.unreadable.update((name, failures[identity]) for identity in held & failures.keys())
     return inventory

@@ -43,7 +43,8 @@ class Placement:
                 storage = tensor.untyped_storage()
                 if storage._cdata not in uploaded:
                     uploaded[storage._cdata] = self._devices.upload(storage, device)
-                moves.append((tensor, _same_view_of(uploaded[storage._cdata], tensor)))
+                with torch.inference_mode(tensor.is_inference()):
+                    moves.append((tensor, _same_view_of(uploaded[storage._cdata], tensor)))
             for tensor, moved in moves:
                 # The Python object stays the same, and with it every alias and optimizer link.
                 tensor.data = moved

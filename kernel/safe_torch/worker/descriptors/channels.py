@@ -1,12 +1,14 @@
-"""Makes pipes and sockets again, where no other process has a part in their state."""
+"""Makes pipes and sockets again, where no other process has a part in their state, and dead ends for the rest."""
 
 import contextlib
 import fcntl
 import os
+import select
 import socket
 from collections import defaultdict
 from collections.abc import Iterable
 
+from safe_torch.base.procfs import inode_of
 from safe_torch.worker.descriptors import sockets
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
 from safe_torch.worker.descriptors.relatives import Relatives
@@ -90,7 +92,7 @@ def _rebuild_alone(copies: Copies, old: sockets.Socket, relatives: Relatives) ->
 def _rebuild_pair(near: Copies, far: Copies, relatives: Relatives) -> None:
     old, other = near[0].socket, far[0].socket
     assert old and other
-    if not (old.is_settled and other.is_settled):
+    if not (old.is_at_rest and other.is_at_rest):
         return
     # A connection to the process's own port was not made for a child, whoever inherited it.
     if not (old.is_network or _is_private(near + far, relatives)):
@@ -108,3 +110,49 @@ def _rebuild_pair(near: Copies, far: Copies, relatives: Relatives) -> None:
         for copies, new, like in ((near, one, old), (far, two, other)):
             sockets.set_options(new.fileno(), like)
             _install(copies, new.fileno())
+
+
+def install_dead_ends(entries: list[Descriptor]) -> None:
+    """In the place of whatever could not come back. Reading and writing fail at once."""
+    for entry in entries:
+        if entry.is_dead:
+            _install_dead_end(entry)
+
+
+def _install_dead_end(entry: Descriptor) -> None:
+    stand_in: socket.socket | select.epoll
+    if entry.socket and entry.socket.is_connection:
+        stand_in = _closed_connection(entry.socket.is_network)
+    elif entry.kind in (Kind.PIPE, Kind.TERMINAL):
+        stand_in = _reset_connection()
+    else:
+        stand_in = _never_ready()
+    with stand_in:
+        entry.become(stand_in.fileno())
+    entry.stand_in = inode_of(entry.number)
+
+
+def _closed_connection(is_network: bool) -> socket.socket:
+    """Of the same kind, because libraries ask a socket for its port and set TCP's options on it."""
+    pair = None
+    if is_network:
+        with contextlib.suppress(OSError):
+            pair = sockets.loopback_pair()
+    end, peer = pair or socket.socketpair()
+    peer.close()
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+    return end
+
+
+def _reset_connection() -> socket.socket:
+    """The peer closes with a byte unread, so a read raises. A quiet end would pass for the whole of the output."""
+    end, peer = socket.socketpair()
+    with peer:
+        end.send(b".")
+    return end
+
+
+def _never_ready() -> "select.epoll":
+    """Whoever waits on a listener or a device expects no end, and would spin on one."""
+    return select.epoll()

@@ -21,6 +21,8 @@ from safe_torch.worker.descriptors.sockets import Socket
 _STATELESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "anon_inode:")
 _MOST_UNREAD_BYTES = 1 << 20
 _SPLICE_WITHOUT_WAITING = 2
+_REOPEN_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_SYNC | getattr(os, "O_DIRECT", 0)
+SAMPLE_BYTES = 1024
 
 
 class Kind(enum.Enum):
@@ -55,6 +57,7 @@ class Descriptor:
     # Noted in the snapshot:
     socket: Socket | None = None
     original: "Descriptor | None" = None  # an earlier one of which this is a copy, as dup makes them
+    sample: bytes = b""  # the end of a file that is being written, which later shows whether it has only grown
     # Found after a rollback:
     is_dead: bool = False  # it could not come back, and any use of it fails
     is_dispensable: bool = False  # lost, but not worth a word: its owner makes a new one unasked
@@ -74,7 +77,7 @@ class Descriptor:
 
     @property
     def short_path(self) -> str:
-        return self.path.removesuffix(" (deleted)").removeprefix(procfs.working_folder(os.getpid()) + "/")
+        return short(self.path)
 
     @property
     def size(self) -> int:
@@ -123,6 +126,15 @@ class Descriptor:
             self.become(replacement)
         finally:
             os.close(replacement)
+
+    def reopen_as(self, file: int, read_only: bool = False) -> None:
+        """Opens that descriptor's file afresh under its own number, with the flags and offset that it had."""
+        self.replace_with(os.open(calls.path_of(file), os.O_RDONLY if read_only else self.flags & _REOPEN_FLAGS))
+        os.lseek(self.number, self.offset, os.SEEK_SET)
+
+
+def short(path: str) -> str:
+    return path.removesuffix(" (deleted)").removeprefix(procfs.working_folder(os.getpid()) + "/")
 
 
 class StandardStreams:

@@ -12,7 +12,7 @@ import os
 from safe_torch.base import procfs
 from safe_torch.base.linux import map_over
 from safe_torch.worker.descriptors import calls, sockets
-from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
+from safe_torch.worker.descriptors.descriptors import SAMPLE_BYTES, Descriptor, Kind
 
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 _KCMP = {"x86_64": 312, "aarch64": 272}
@@ -27,6 +27,10 @@ def let_go(entries: list[Descriptor]) -> None:
         if entry.kind is Kind.SOCKET:
             with contextlib.suppress(OSError):
                 entry.socket = sockets.describe(entry.number)
+        elif entry.is_file and entry.writes and entry.size:
+            with contextlib.suppress(OSError), open(calls.path_of(entry.number), "rb", buffering=0) as file:
+                size = min(entry.size, SAMPLE_BYTES)
+                entry.sample = os.pread(file.fileno(), size, entry.size - size)
     placeholder = os.open(os.devnull, os.O_PATH)
     for entry in entries:
         if entry.lock_follows_forks:

@@ -28,8 +28,12 @@ def held_by(entry: Descriptor) -> list[Lock]:
     ]
 
 
-def take_again(entries: list[Descriptor], relatives: Relatives) -> None:
-    """Never waits. Marks those that another process has now, or whose file is no longer the one that others lock."""
+def take_again(entries: list[Descriptor], relatives: Relatives) -> list[Descriptor]:
+    """Never waits. Marks those that another process has now, or whose file is no longer the one that others lock.
+
+    Returns those that will be free once the present worker has ended.
+    """
+    waiting = []
     for entry in entries:
         if not entry.locked or entry.is_dead or entry.refusal:
             continue
@@ -38,13 +42,22 @@ def take_again(entries: list[Descriptor], relatives: Relatives) -> None:
             entry.lost_lock = entry.original.lost_lock
         elif entry.status.st_nlink and not os.fstat(entry.number).st_nlink:
             entry.lost_lock = True
-        elif not _take(entry):
-            entry.lost_lock = not (entry.lock_follows_forks and _take_from_a_relative(entry, relatives))
+        elif _take(entry) or (entry.lock_follows_forks and _take_from_a_relative(entry, relatives)):
+            pass
+        elif relatives.present_worker_has_locked(entry):
+            waiting.append(entry)
+        else:
+            entry.lost_lock = True
+    return waiting
 
 
 def _take_from_a_relative(entry: Descriptor, relatives: Relatives) -> bool:
-    offset = os.lseek(entry.number, 0, os.SEEK_CUR)
-    if not relatives.take_back(entry, lambda copy: "\nlock:" in procfs.read(f"/proc/self/fdinfo/{copy}")):
+    offset, inode = os.lseek(entry.number, 0, os.SEEK_CUR), procfs.inode_of(entry.number)
+
+    def is_the_one(copy: int) -> bool:
+        return procfs.inode_of(copy) == inode and "\nlock:" in procfs.read(f"/proc/self/fdinfo/{copy}")
+
+    if not relatives.take_back(entry, is_the_one):
         return False
     os.lseek(entry.number, offset, os.SEEK_SET)
     return _take(entry)

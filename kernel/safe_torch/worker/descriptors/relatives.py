@@ -1,4 +1,4 @@
-"""The kernel's other processes, which may hold what the snapshot had: forked children, or in a rescue, the worker."""
+"""The kernel's other processes, which may hold what the snapshot had: forked children, or the present worker."""
 
 import contextlib
 import ctypes
@@ -18,21 +18,29 @@ def process_descriptor(pid: int) -> int:
 
 
 class Relatives:
+    def __init__(self, present_worker: int = 0) -> None:
+        self.present_worker = present_worker  # in a rescue or an undo, it lives until this process is ready
+
     @functools.cached_property
-    def _processes(self) -> set[int]:
+    def processes(self) -> set[int]:
         """The supervisor adopts orphans, so they are all its descendants."""
         return set(procfs.descendants(os.getppid())) - {os.getpid()}
 
     @functools.cached_property
     def _held(self) -> set[str]:
-        return {target for pid in self._processes for target in procfs.open_files(pid)}
+        return {target for pid in self.processes for target in procfs.open_files(pid)}
 
     def hold(self, entry: Descriptor) -> bool:
         return entry.path in self._held
 
+    def present_worker_has_locked(self, entry: Descriptor) -> bool:
+        worker = self.present_worker
+        is_same = bool(worker) and procfs.descriptor_target(worker, entry.number) == entry.path
+        return is_same and "\nlock:" in procfs.read(f"/proc/{worker}/fdinfo/{entry.number}")
+
     def take_back(self, entry: Descriptor, is_the_one: Callable[[int], bool]) -> bool:
         """A port or lock that one of them keeps can be shared. It has it under the number that it inherited."""
-        for pid in self._processes:
+        for pid in self.processes:
             if not _is_alike(procfs.descriptor_target(pid, entry.number), entry):
                 continue
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

@@ -34,7 +34,7 @@ class Socket:
     options: dict[tuple[int, int], bytes] = field(default_factory=dict)
     is_listening: bool = False
     is_connection: bool = False  # to a peer that keeps state of its own
-    is_settled: bool = True  # it has sent all that it was given, and neither side has begun to close it
+    is_at_rest: bool = True  # it has sent all that it was given, and neither side has begun to close it
     peer_inode: int = 0
     file: tuple[Inode, int] | None = None  # the inode and mode of the path that it is bound to
 
@@ -77,7 +77,7 @@ def describe(number: int) -> Socket:
     elif found.is_network and kind == socket.SOCK_STREAM:
         state = int.from_bytes(calls.option(number, socket.IPPROTO_TCP, socket.TCP_INFO)[:1])
         found.is_connection = state != _TCP_CLOSED
-        found.is_settled = state == _TCP_ESTABLISHED and not any(fcntl.ioctl(number, _UNSENT_BYTES, bytes(4)))
+        found.is_at_rest = state == _TCP_ESTABLISHED and not any(fcntl.ioctl(number, _UNSENT_BYTES, bytes(4)))
     for level, names in (_OPTIONS_OF_CONNECTIONS if found.is_connection else _OPTIONS).items():
         for name in (getattr(socket, name) for name in names.split()):
             if any(value := calls.option(number, level, name)):

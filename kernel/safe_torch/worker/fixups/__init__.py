@@ -6,24 +6,21 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from safe_torch.base.errors import log_error
 from safe_torch.worker.fixups import (
-    dataloaders,
+    background,
+    connections,
     debugger,
-    duckdb_files,
-    executors,
-    file_locks,
-    idle_connections,
-    message_queues,
+    displays,
+    files,
     openmp,
     pools,
     process_helpers,
-    progress_bars,
-    rotated_logs,
+    shelves,
     subprocesses,
     timers,
-    widgets,
 )
-from safe_torch.worker.fixups.conditions import forget_waiters
+from safe_torch.worker.fixups.background import forget_waiters
 from safe_torch.worker.fixups.interface import Fixup, RestoreContext
 
 __all__ = ["RestoreContext", "apply", "descriptors_to_keep", "finish", "forget_waiters", "remember"]
@@ -37,25 +34,29 @@ FIXUPS: dict[str, Fixup] = {
     "multiprocessing's fork server": process_helpers.FORK_SERVER,
     "multiprocessing's resource sharer": process_helpers.RESOURCE_SHARER,
     "psutil": process_helpers.PSUTIL,
-    "ThreadPoolExecutor": executors.THREAD_EXECUTORS,
-    "ProcessPoolExecutor": executors.PROCESS_EXECUTORS,
-    "joblib": executors.JOBLIB,
+    "ThreadPoolExecutor": pools.THREAD_EXECUTORS,
+    "ProcessPoolExecutor": pools.PROCESS_EXECUTORS,
+    "joblib": pools.JOBLIB,
     "multiprocessing.Pool": pools.POOLS,
-    "DataLoader": dataloaders.DATALOADERS,
-    "tqdm": progress_bars.TQDM,
-    "ipywidgets": widgets.IPYWIDGETS,
+    "DataLoader": pools.DATALOADERS,
+    "tqdm": displays.TQDM,
+    "ipywidgets": displays.IPYWIDGETS,
     "subprocess": subprocesses.POPEN,
-    "multiprocessing.Queue": message_queues.QUEUES,
-    "multiprocessing.Manager": message_queues.PROXIES,
-    "zmq": message_queues.ZMQ,
-    "DuckDB": duckdb_files.DUCKDB,
-    "filelock": file_locks.FILELOCK,
-    "logging": rotated_logs.ROTATED_LOGS,
-    "urllib3": idle_connections.URLLIB3,
-    "httpcore": idle_connections.HTTPCORE,
-    "httpcore2": idle_connections.HTTPCORE2,
-    "aiohttp": idle_connections.AIOHTTP,
+    "multiprocessing.Queue": connections.QUEUES,
+    "multiprocessing.Manager": connections.PROXIES,
+    "zmq": connections.ZMQ,
+    "DuckDB": files.DUCKDB,
+    "filelock": files.FILELOCK,
+    "logging": files.ROTATED_LOGS,
+    "urllib3": connections.URLLIB3,
+    "httpcore": connections.HTTPCORE,
+    "httpcore2": connections.HTTPCORE2,
+    "aiohttp": connections.AIOHTTP,
+    "shelve": shelves.SHELVES,
+    "gdbm": shelves.GDBM,
+    "asyncio": background.ASYNCIO,
     "Interval timers": timers.TIMERS,
+    "CPU clocks": timers.CPU_CLOCKS,
 }
 
 
@@ -91,4 +92,5 @@ def _attempt(name: str, context: RestoreContext, step: Callable[[], object]) -> 
     try:
         step()
     except Exception as error:
+        log_error(f"fixing {name} up", error)
         context.notes.append(f"{name} may not work ({type(error).__name__}: {error}); try %safe refresh.")

@@ -25,6 +25,7 @@ class RestoreContext:
     afterwards: list[Callable[[], object]] = field(default_factory=list)  # to run once threads and sockets are back
     not_restored: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    files_set_back: list[str] = field(default_factory=list)
     children_to_end: set[int] = field(default_factory=set)
     children_named: set[int] = field(default_factory=set)
     objects_broken: dict[int, str] = field(default_factory=dict)  # said only if a variable holds it; {} is its name

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from safe_torch.worker.fixups.instances import instances_of
+from safe_torch.base.objects import instances_of
 from safe_torch.worker.fixups.interface import Fixup, RestoreContext
 
 

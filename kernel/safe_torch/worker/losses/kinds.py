@@ -1,17 +1,21 @@
 """Which objects a rollback leaves broken, and the words for each. In the words, {} stands for the variable."""
 
-import contextlib
-import ctypes
+import functools
 import io
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from safe_torch.base import procfs
-from safe_torch.examine.describe import attributes_of, is_a
+from safe_torch.base.objects import attributes_of, is_a
+from safe_torch.variables.memory import extent_of
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
+from safe_torch.worker.descriptors.memory import Memory
 
 _CHANGES_STAY = " (changes to it were not undone)"
+MAPPED_FILE, SHARED_MEMORY = "mapped file {}", "shared memory {}"
+LEFT_OUT = "the contents of {} (that memory is marked to be left out of forks)"
 
 Paths = Callable[[Any], Iterable[Any]]
 
@@ -20,7 +24,7 @@ def _always(_: Any) -> bool:
     return True
 
 
-class Class(NamedTuple):
+class KnownClass(NamedTuple):
     module: str
     name: str
     is_affected: Callable[[Any], bool]
@@ -29,16 +33,20 @@ class Class(NamedTuple):
 
 
 _CLASSES = (
-    Class("subprocess", "Popen", lambda item: item.returncode is None, "child process {}"),
-    Class("multiprocessing.process", "BaseProcess", lambda item: item._popen.returncode is None, "child process {}"),
-    Class("multiprocessing.managers", "BaseManager", lambda item: item._state.value == 1, "child process {}"),
-    Class("multiprocessing.managers", "BaseProxy", _always, "proxy {}" + _CHANGES_STAY),
-    Class("multiprocessing.queues", "Queue", _always, "queue {}"),
-    Class("multiprocessing.queues", "SimpleQueue", _always, "queue {}"),
-    Class("multiprocessing.shared_memory", "SharedMemory", _always, "shared memory {}" + _CHANGES_STAY),
-    Class("multiprocessing.sharedctypes", "SynchronizedBase", _always, "shared memory {}" + _CHANGES_STAY),
+    KnownClass("subprocess", "Popen", lambda item: item.returncode is None, "child process {}"),
+    KnownClass(
+        "multiprocessing.process", "BaseProcess", lambda item: item._popen.returncode is None, "child process {}"
+    ),
+    KnownClass("multiprocessing.managers", "BaseManager", lambda item: item._state.value == 1, "child process {}"),
+    KnownClass("multiprocessing.managers", "BaseProxy", _always, "proxy {}" + _CHANGES_STAY),
+    KnownClass("multiprocessing.queues", "Queue", _always, "queue {}"),
+    KnownClass("multiprocessing.queues", "SimpleQueue", _always, "queue {}"),
+    KnownClass("multiprocessing.shared_memory", "SharedMemory", _always, "shared memory {}" + _CHANGES_STAY),
+    KnownClass("multiprocessing.sharedctypes", "SynchronizedBase", _always, "shared memory {}" + _CHANGES_STAY),
     *(
-        Class("multiprocessing.synchronize", name, _always, "shared lock {}" + _CHANGES_STAY, is_often_internal=True)
+        KnownClass(
+            "multiprocessing.synchronize", name, _always, "shared lock {}" + _CHANGES_STAY, is_often_internal=True
+        )
         for name in ("SemLock", "Event", "Condition", "Barrier")
     ),
 )
@@ -71,7 +79,7 @@ _NOUNS = {
 }
 
 
-def class_of(item: Any) -> Class | None:
+def class_of(item: Any) -> KnownClass | None:
     return next((known for known in _CLASSES if is_a(item, known.module, known.name)), None)
 
 
@@ -90,9 +98,16 @@ def number_of(item: Any) -> int:
 def way_to_paths(item: Any) -> Paths | None:
     """Anything else that can be closed, and has a file's path for an attribute, is taken to have it open."""
     if ask := next((ask for names, ask in _WITH_PATHS.items() if is_a(item, *names)), None):
-        return ask
+        return functools.partial(_ask_unless_closed, ask)
     can_be_closed = any("close" in vars(kind) for kind in type(item).__mro__)
     return (lambda item: attributes_of(item).values()) if can_be_closed else None
+
+
+def _ask_unless_closed(ask: Paths, item: Any) -> Iterable[Any]:
+    try:
+        return ask(item)
+    except Exception:  # Each library has an error of its own for a closed object.
+        return ()
 
 
 def process_of(item: Any) -> int | None:
@@ -111,20 +126,23 @@ def _is_ctypes_value(item: Any) -> bool:
     return is_a(item, "ctypes", "_SimpleCData") or is_a(item, "ctypes", "Structure")
 
 
-def shared_data(item: Any, maps: procfs.Maps) -> str:
-    with contextlib.suppress(Exception):
-        if (mapping := maps.at(_address_of_data(item))) and mapping.permissions[1::2] == "ws":
-            is_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/shm/")
-            return ("mapped file {}" if is_file else "shared memory {}") + _CHANGES_STAY
-    return ""
+def lost_data(item: Any, maps: procfs.Maps, memory: Memory) -> str:
+    """For something that `has_data`: words if its bytes are not those that it had at the snapshot."""
+    address, size = _extent_of_data(item)
+    if not size:
+        return ""
+    if (mapping := maps.at(address)) and mapping.permissions[1::2] == "ws":
+        is_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/shm/")
+        return (MAPPED_FILE if is_file else SHARED_MEMORY) + _CHANGES_STAY
+    return LEFT_OUT if memory.was_left_out(address, size) else ""
 
 
-def _address_of_data(item: Any) -> int:
-    if is_a(item, "numpy", "ndarray"):
-        return item.__array_interface__["data"][0]
-    if is_a(item, "torch", "Tensor"):
-        return item.data_ptr() if item.device.type == "cpu" else 0
-    return ctypes.addressof(ctypes.c_char.from_buffer(item))
+def _extent_of_data(item: Any) -> tuple[int, int]:
+    if not is_a(item, "torch", "Tensor"):
+        return extent_of(item)
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():
+        return extent_of(item.untyped_storage()) if item.device.type == "cpu" else (0, 0)
 
 
 def held_lock(lock: Any) -> str:

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
+import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,8 +14,10 @@ from safe_torch.base import procfs
 from safe_torch.examine import describe
 from safe_torch.protocol import messages
 from safe_torch.protocol.gpu import FetchFromGpu, GpuCopies, GpuFetch
+from safe_torch.variables.gpu.at_failure import DataAtFailure
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.reasons import CannotMove
+from safe_torch.variables.origins import is_the_kernels
+from safe_torch.variables.reasons import CannotMove, error_in_words
 
 _SLICE_SECONDS = 0.2  # the longest that a new cell waits for us
 _LONGER_IN_A_CELL = 10  # a checkpoint has no idle time to finish in, and its cost spaces out the next ones
@@ -29,9 +34,13 @@ class GpuKeeper:
         self._finished_when_idle = False
         shell.events.register("pre_execute", self._give_way)
 
+    @property
+    def device_prefixes(self) -> tuple[str, ...]:
+        return self.copies.devices.files
+
     def is_in_use(self, open_files: list[str]) -> bool:
         """By torch, or by any library that has started a driver."""
-        return self.copies.is_in_use or any(path.startswith(self.copies.devices.files) for path in open_files)
+        return self.copies.is_in_use or any(path.startswith(self.device_prefixes) for path in open_files)
 
     def before_snapshot(self, between_cells: bool) -> GpuCopies | None:
         resume, self._finished_when_idle = self._finished_when_idle, False
@@ -39,7 +48,7 @@ class GpuKeeper:
             return None
         self._give_way()
         seconds = self._settings.gpu_copy_seconds
-        self._refresh(seconds if between_cells else _LONGER_IN_A_CELL * seconds, resume)
+        self._refresh(seconds if between_cells else _LONGER_IN_A_CELL * seconds, resume, between_cells)
         copies = self.copies
         if between_cells and not copies.is_finished:
             self._timer = self._loop.call_later(_PAUSE_SECONDS, self._go_on)
@@ -52,18 +61,29 @@ class GpuKeeper:
             device_files=self._device_files(),
         )
 
+    def before_failure_copy(self) -> None:
+        """In a process that has failed. It does not call the driver."""
+        if self.copies.is_in_use:
+            self.copies.at_failure = DataAtFailure()
+            self.copies.devices.note_mappings()
+
     def fetch(self, question: FetchFromGpu, file: int) -> GpuFetch:
         """On the agent's thread, while the cell's thread waits or is parked."""
         from safe_torch.variables.gpu import fetching
 
+        variables, found = {key: self._shell.user_ns.get(key) for key in describe.keys_of(self._shell)}, []
         try:
-            if question.is_healthy:
-                namespace, keys = self._shell.user_ns, describe.keys_of(self._shell)
-                found = fetching.fetch_everything(self.copies, namespace, keys, file, question.room, question.seconds)
+            if question.is_for_its_copy:
+                room = min(question.room, self._settings.gpu_copy_limit)
+                fetching.fetch_at_failure(self.copies, variables | _locals(), file, room, question.seconds)
+            elif question.is_healthy:
+                found = fetching.fetch_everything(self.copies, variables, file, question.room, question.seconds)
             else:
                 found = fetching.fetch_unchanged(self.copies, file, question.room, question.seconds)
         except CannotMove as obstacle:
             return GpuFetch([], str(obstacle))
+        except RuntimeError as error:  # the device is dead
+            return GpuFetch([], f"the GPU could not be read ({error_in_words(error)})")
         finally:
             os.close(file)
         return GpuFetch([(each.key, each.offset, each.size, each.checksums) for each in found])
@@ -77,7 +97,7 @@ class GpuKeeper:
         if not self.copies.can_reach_the_device:
             return
         is_busy = False
-        with contextlib.suppress(Exception):  # The refresh finds out why.
+        with contextlib.suppress(RuntimeError), self.copies.devices.unobserved():  # The refresh finds out why.
             is_busy = self.copies.devices.is_recording() or not self.copies.devices.is_idle()
         if not is_busy:
             self._refresh(_SLICE_SECONDS, resume=True)
@@ -87,9 +107,9 @@ class GpuKeeper:
         else:
             self._timer = self._loop.call_later(_PAUSE_WHILE_BUSY_SECONDS if is_busy else _PAUSE_SECONDS, self._go_on)
 
-    def _refresh(self, seconds: float, resume: bool) -> None:
+    def _refresh(self, seconds: float, resume: bool, between_cells: bool = True) -> None:
         shell = self._shell
-        cell = shell.execution_count - 1
+        cell = shell.execution_count - 1 if between_cells else None
         self.copies.refresh(shell.user_ns, describe.keys_of(shell), cell, self._free_bytes(), seconds, resume)
 
     def _free_bytes(self) -> float:
@@ -100,7 +120,18 @@ class GpuKeeper:
         return min((_SHARE_TO_STAY_BELOW * limit.size - limit.used() for limit in limits), default=float("inf"))
 
     def _device_files(self) -> list[str]:
-        return sorted(path for path in procfs.open_files(os.getpid()) if path.startswith(self.copies.devices.files))
+        return sorted(path for path in procfs.open_files(os.getpid()) if path.startswith(self.device_prefixes))
+
+
+def _locals() -> dict[Any, Any]:
+    """Of every function that is running, outside the kernel itself."""
+    found: dict[Any, Any] = {}
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            module = str(frame.f_globals.get("__name__"))
+            if frame.f_code.co_flags & inspect.CO_NEWLOCALS and (module == "__main__" or not is_the_kernels(module)):
+                found |= {(id(frame), name): value for name, value in frame.f_locals.items()}
+    return found
 
 
 def _this_process_and_its_children() -> list[int]:

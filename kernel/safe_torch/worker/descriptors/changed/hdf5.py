@@ -8,9 +8,8 @@ import os
 import sys
 from typing import Any
 
-from safe_torch.examine.describe import is_a
+from safe_torch.base.objects import instances_of, is_a
 from safe_torch.worker.descriptors.changed.handle import CHANGED, Handle
-from safe_torch.worker.fixups.instances import instances_of
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _WHERE_ADDRESSES_BEGIN = {0: 24, 1: 28, 2: 12, 3: 12}  # by the superblock's version
@@ -33,10 +32,11 @@ def cache_is_newer(handle: Handle, flushed: int) -> bool:
     version, _, _, flags = handle.read(8, 4)
     if version == 3 and flags & _HAS_LIVE_READERS:
         return False
-    return flushed < handle.now.st_size or any(file.id.get_filesize() > flushed for file in h5py_files_on(handle))
+    # A flush that left the length alone shows nowhere, so only a length that was already out of date is proof.
+    return flushed < handle.entry.size or any(file.id.get_filesize() > flushed for file in _h5py_files_on(handle))
 
 
-def h5py_files_on(handle: Handle) -> list[Any]:
+def _h5py_files_on(handle: Handle) -> list[Any]:
     return [item for item in _h5py_objects_on(handle) if isinstance(item, sys.modules["h5py"].File)]
 
 
@@ -84,13 +84,22 @@ def open_afresh(handle: Handle) -> bool:
         while file.valid:
             h5py.h5i.dec_ref(file)
     h5py._objects.nonlocal_close()
-    fresh = h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDWR, fapl=access))
-    for item, name in names:
-        if isinstance(item, h5py.File) or (name and name in fresh):
-            like = h5py.File(fresh.id) if isinstance(item, h5py.File) else fresh[name]
-            if isinstance(item, type(like)):
-                vars(item).update(vars(like))
-    handle.entry.owners = [item for item in objects if not item.id.valid]
+
+    def reopen() -> None:
+        mode = h5py.h5f.ACC_RDONLY if handle.restoration.occasion == "undo" else h5py.h5f.ACC_RDWR
+        fresh = h5py.File(h5py.h5f.open(os.fsencode(path), mode, fapl=access))
+        for item, name in names:
+            if isinstance(item, h5py.File) or (name and name in fresh):
+                like = h5py.File(fresh.id) if isinstance(item, h5py.File) else fresh[name]
+                if isinstance(item, type(like)):
+                    vars(item).update(vars(like))
+
+    if handle.restoration.relatives.present_worker:  # which has the file locked
+        handle.restoration.once_alone.append(reopen)
+        handle.entry.owners = []
+    else:
+        reopen()
+        handle.entry.owners = [item for item in objects if not item.id.valid]
     if not handle.entry.owners:
         handle.forget()
     return True

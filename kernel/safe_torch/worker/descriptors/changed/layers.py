@@ -52,7 +52,7 @@ class Layers:
             if type(item) is io.FileIO and not item.closed:
                 raw[item.fileno()].append(item)
             elif attribute := below.get(id(type(item))):
-                with contextlib.suppress(Exception):  # half made, or detached
+                with contextlib.suppress(AttributeError, ValueError):  # half made, or detached
                     above[id(getattr(item, attribute))].append(item)
         return raw, above
 
@@ -60,10 +60,16 @@ class Layers:
 def flush(layers: list[Any], numbers: Iterable[int]) -> None:
     for layer in layers:
         if hasattr(layer, "flush"):
-            with contextlib.suppress(ValueError):  # closed
+            with contextlib.suppress(ValueError, RuntimeError):  # closed, or a paused thread is inside it
                 layer.flush()
     for stream in _c_streams_on(set(numbers)):
-        _stdio("fflush_unlocked")(stream)
+        if _stdio("__fpending")(stream):
+            _stdio("fflush_unlocked")(stream)
+
+
+def has_a_c_buffer(numbers: Iterable[int]) -> bool:
+    """A C++ stream has a FILE too, but never gives it a buffer: it keeps one of its own, which we cannot see."""
+    return any(map(_stdio("__fbufsize"), _c_streams_on(set(numbers))))
 
 
 def _stdio(name: str) -> Callable[[int | None], Any]:
@@ -77,7 +83,7 @@ def _c_streams_on(numbers: set[int]) -> list[int]:
     found, place = [], _stdio("_IO_iter_begin")(None)
     while place:
         stream = _stdio("_IO_iter_file")(place)
-        if libc_holding_gil.fileno_unlocked(ctypes.c_void_p(stream)) in numbers and _stdio("__fpending")(stream):
+        if libc_holding_gil.fileno_unlocked(ctypes.c_void_p(stream)) in numbers:
             found.append(stream)
         place = _stdio("_IO_iter_next")(place)
     return found

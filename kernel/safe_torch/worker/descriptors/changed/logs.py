@@ -1,9 +1,8 @@
 """Logs and other plain appends go on from the file's new end. What was in their buffers must land once."""
 
-import contextlib
-import io
 import os
 
+from safe_torch.worker.descriptors.changed import layers
 from safe_torch.worker.descriptors.changed.handle import Handle
 
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x5d\x00\x00", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
@@ -15,8 +14,6 @@ _TENSORBOARD_MARK = ".tfevents."
 def is_log(handle: Handle) -> bool:
     head = handle.read(0, _SAMPLE_BYTES)
     if not handle.was_at_end or head.startswith(_COMPRESSED):
-        return False
-    if handle.layer("gzip", "GzipFile") or handle.layer("zipfile", "ZipFile"):
         return False
     if _STANDARD_OUTPUT.intersection(handle.numbers):
         return True
@@ -30,20 +27,23 @@ def is_log(handle: Handle) -> bool:
     return is_plain and (handle.appends or not (handle.entry.reads or handle.was_closed or handle.growth < 0))
 
 
-def go_on(handle: Handle) -> bool:
-    """False if it is not known whether the buffered bytes now stand in the file exactly once."""
-    buffered, is_certain = handle.take_buffered(), True
-    landed = _landed(handle, len(buffered))
-    if landed is None:
-        is_certain = False
+def go_on(handle: Handle) -> None:
+    """Says so if it is not known whether what was buffered now stands in the file exactly once."""
+    notes, name = handle.restoration.notes, handle.entry.short_path
+    if _may_have_flushed_a_hidden_buffer(handle):
+        notes.append(f"If a native library had buffered anything for {name}, that will be in it twice.")
+    buffered = handle.take_buffered()
+    if (landed := _landed(handle, len(buffered))) is None:
+        notes.append(f"What was buffered for {name} may be missing from it, or there twice.")
         landed = len(buffered) if handle.read(handle.entry.size, len(buffered)) == buffered else 0
-    handle.write(buffered[landed:])
     if buffered or not handle.entry.reads:
-        os.lseek(handle.number, 0, os.SEEK_END)
-        for layer in handle.layers:
-            with contextlib.suppress(io.UnsupportedOperation):  # a standard stream, which began as a pipe
-                layer.seek(0, os.SEEK_END)
-    return is_certain
+        handle.go_to_end(buffered[landed:])
+
+
+def _may_have_flushed_a_hidden_buffer(handle: Handle) -> bool:
+    if handle.layers or _STANDARD_OUTPUT.intersection(handle.numbers) or layers.has_a_c_buffer(handle.numbers):
+        return False
+    return handle.last_offset != handle.entry.offset
 
 
 def _landed(handle: Handle, buffered: int) -> int | None:
@@ -67,6 +67,5 @@ def was_only_flushed(handle: Handle) -> bool:
     buffered = handle.take_buffered()
     if len(buffered) < handle.growth or not buffered.startswith(handle.read(handle.entry.size, handle.growth)):
         return False
-    handle.write(buffered[handle.growth :])
-    os.lseek(handle.number, 0, os.SEEK_END)
+    handle.go_to_end(buffered[handle.growth :])
     return True

@@ -7,9 +7,9 @@ import sys
 from collections import defaultdict
 from typing import Any
 
+from safe_torch.base.objects import instances_of
 from safe_torch.worker.descriptors import locks
 from safe_torch.worker.descriptors.changed.handle import Handle
-from safe_torch.worker.fixups.instances import instances_of
 
 _SIGNATURE = b"SQLite format 3\0"
 _COMPANION = re.compile(r"-(wal|shm|journal)$")
@@ -39,7 +39,7 @@ def _role(handle: Handle) -> str:
     return match[1] if (match := _COMPANION.search(handle.entry.path)) else "main"
 
 
-def settle(family: list[Handle]) -> None:
+def check(family: list[Handle]) -> None:
     was_written = any(handle.was_written for handle in family if _role(handle) in ("main", "wal"))
     if was_written and _was_in_a_transaction(family):
         refuse(family, "changed while a transaction was open")
@@ -51,7 +51,7 @@ def refuse(family: list[Handle], why: str) -> None:
     main = next(filter(_is_database, family))
     main.entry.owners += _connections_to(main.entry.path)
     for handle in family:
-        # If it could read its journal, a rollback would delete it, and the next reader needs it to fixup the database.
+        # If it could read its journal, a rollback would delete it, and the next reader needs it to repair the database.
         handle.refuse(why, os.O_PATH if _role(handle) == "journal" else os.O_RDONLY)
         handle.entry.is_dispensable = handle is not main
     _close(main.entry.owners)
@@ -70,7 +70,7 @@ def _was_in_a_transaction(family: list[Handle]) -> bool:
 def _connections_to(path: str) -> list[Any]:
     found = []
     for connection in instances_of(sys.modules["sqlite3"].Connection) if "sqlite3" in sys.modules else ():
-        with contextlib.suppress(Exception):  # closed, or another thread's
+        with contextlib.suppress(sys.modules["sqlite3"].Error):  # closed, or another thread's
             if path in [os.path.realpath(row[2]) for row in connection.execute("PRAGMA database_list") if row[2]]:
                 found.append(connection)
     return found
@@ -80,5 +80,5 @@ def _close(connections: list[Any]) -> None:
     """Connections within one process share their view of a file's locks, so a new one needs the old ones gone."""
     cursors = instances_of(sys.modules["sqlite3"].Cursor) if connections else []
     for item in [cursor for cursor in cursors if cursor.connection in connections] + connections:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(sys.modules["sqlite3"].Error):
             item.close()

@@ -1,56 +1,56 @@
 """Decides, for each file that is open for writing, whether its handle may go on."""
 
 import contextlib
+import mmap
 import os
 import time
 
-from safe_torch.base.linux import FILE_CLOCK_LAG
-from safe_torch.base.procfs import Maps
-from safe_torch.protocol.files import OpenFilesAtExit
-from safe_torch.worker.descriptors.changed import gzips, hdf5, layers, logs, sqlite, unfinished
-from safe_torch.worker.descriptors.changed.handle import CHANGED, Handle
+from safe_torch.base.errors import logged
+from safe_torch.base.linux import FILE_CLOCK_LAG, map_over
+from safe_torch.base.procfs import Mapping, Maps
+from safe_torch.worker.descriptors.changed import hdf5, layers, logs, sqlite, unfinished
+from safe_torch.worker.descriptors.changed.handle import CHANGED, Handle, Restoration
 from safe_torch.worker.descriptors.descriptors import Descriptor
 
 _JOURNALS = (".wal", "-wal", ".journal", "-journal")
+_GDBM_MARKS = (b"\x9a\x57\x13", b"\x13\x57\x9a")  # in its first four bytes, in either byte order
 
 
-def handles_of(entries: list[Descriptor], files_at_exit: OpenFilesAtExit) -> list[Handle]:
+def handles_of(entries: list[Descriptor], restoration: Restoration) -> list[Handle]:
     copies: dict[Descriptor, list[Descriptor]] = {}
     for entry in entries:
         if entry.is_file and entry.writes and not entry.is_dead:
             copies.setdefault(entry.original or entry, []).append(entry)
     index = layers.Layers()
-    return [Handle(group, files_at_exit, index) for group in copies.values()]
+    return [Handle(group, restoration, index) for group in copies.values()]
 
 
-def settle(handles: list[Handle], may_repair: bool) -> list[str]:
-    """Returns sentences for the report. A process that is about to end has no use for repairs."""
+def check_files(handles: list[Handle]) -> None:
     open_paths = {handle.entry.path for handle in handles}
     journals = {handle: journal for handle in handles if (journal := _new_journal_of(handle, open_paths))}
-    if not (journals or any(handle.was_written or handle.was_deleted for handle in handles)):
-        return []
-    notes: list[str] = []
+    if not (journals or any(handle.has_changed for handle in handles)):
+        return
     databases = sqlite.databases(handles)
     for family in databases:
-        sqlite.settle(family)
+        sqlite.check(family)
     others = [handle for handle in handles if not any(handle in family for family in databases)]
-    changed = [handle for handle in others if handle.was_written or handle.was_deleted]
-    mapped = _mapped_for_writing() if changed else set()
+    changed = [handle for handle in others if handle.has_changed]
+    maps = Maps.of(os.getpid()).mappings if changed else []
     for handle in changed:
-        if handle.entry.path in mapped:  # its memory is the file, so it remembers nothing stale
-            continue
-        if handle.now.st_size == handle.entry.size == 0 and (handle.entry.locked or not handle.was_deleted):
+        is_empty = handle.now.st_size == handle.entry.size == 0 and not handle.was_set_aside
+        if is_empty and (handle.entry.locked or not handle.was_deleted):
             continue  # a lock file, as a rule
         goes_on = False
-        with contextlib.suppress(Exception):  # a file that we cannot make sense of is not known to be safe
-            goes_on = not handle.was_deleted and _let_go_on(handle, may_repair, notes)
+        # A file that we cannot read, copy or make sense of is not known to be safe.
+        with logged("checking a file that changed"), contextlib.suppress(OSError):
+            goes_on = _stays_mapped(handle, maps) or _let_go_on(handle)
         if not (goes_on or handle.entry.refusal):
-            handle.refuse("was deleted or replaced after the snapshot" if handle.was_deleted else CHANGED)
+            is_gone = handle.was_deleted or handle.was_set_aside
+            handle.refuse("was deleted or replaced after the snapshot" if is_gone else CHANGED)
     for handle in others:
         if handle in journals and not handle.entry.refusal:
             handle.refuse(f"depends on {journals[handle]}, which {CHANGED}")
     _refuse_companions(others)
-    return notes
 
 
 def _new_journal_of(handle: Handle, open_paths: set[str]) -> str:
@@ -88,31 +88,38 @@ def refuse_unlocked(handles: list[Handle]) -> None:
             handle.refuse(why)
 
 
-def _mapped_for_writing() -> set[str]:
-    paths = (mapping.path for mapping in Maps.of(os.getpid()).mappings if mapping.permissions[1::2] == "ws")
-    return {each for path in paths for each in (path, path.removesuffix(" (deleted)"))}
+def _stays_mapped(handle: Handle, maps: list[Mapping]) -> bool:
+    """Where memory is the file, nothing stale is remembered. But gdbm caches tables too, so it is cut off."""
+    paths = (handle.entry.path, handle.path_now)
+    mapped = [mapping for mapping in maps if mapping.permissions[1::2] == "ws" and mapping.path in paths]
+    if not mapped or not any(mark in handle.read(0, 4) for mark in _GDBM_MARKS):
+        return bool(mapped)
+    for start, end, _, offset, _ in mapped:
+        map_over(start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, handle.number, offset)
+    return False
 
 
-def _let_go_on(handle: Handle, may_repair: bool, notes: list[str]) -> bool:
-    name = handle.entry.short_path
-    is_as_left = may_repair and not handle.was_touched_since  # otherwise even its first part may not be the handle's
+def _let_go_on(handle: Handle) -> bool:
+    may_repair = handle.restoration.occasion != "move"
+    if unfinished.has_such_a_format(handle):
+        if may_repair:
+            return unfinished.go_on(handle)
+        return not (handle.was_deleted or handle.layer("gzip", "GzipFile")) and logs.was_only_flushed(handle)
+    if handle.was_deleted or handle.was_set_aside:
+        return False
     if (flushed := hdf5.flushed_length(handle)) is not None:
-        if is_as_left and hdf5.cache_is_newer(handle, flushed):
+        if may_repair and not handle.was_touched_since and hdf5.cache_is_newer(handle, flushed):
             return True
         if may_repair and hdf5.open_afresh(handle):
-            notes.append(f"{name} {CHANGED}, and was opened again as it was last flushed.")
+            how = ", for reading only" if handle.restoration.occasion == "undo" else ""
+            note = f"{handle.entry.short_path} {CHANGED}, and was opened again as it was last flushed{how}."
+            handle.restoration.notes.append(note)
             return True
         hdf5.close_netcdf(handle)
         return False
     if logs.is_log(handle):
-        if not logs.go_on(handle):
-            notes.append(f"What was buffered for {name} may be missing from it, or there twice.")
+        logs.go_on(handle)
         return True
-    if is_as_left and unfinished.is_unfinished(handle):
-        unfinished.drop_tail(handle)
-        return True
-    if handle.layer("gzip", "GzipFile"):
-        return is_as_left and gzips.catch_up(handle)
     return logs.was_only_flushed(handle)
 
 
@@ -120,5 +127,5 @@ def flush(handles: list[Handle]) -> None:
     """For a process that will be killed, where an ordinary exit would have done this."""
     for handle in handles:
         if not handle.entry.refusal:
-            with contextlib.suppress(Exception):
+            with logged("flushing a file"), contextlib.suppress(OSError):
                 layers.flush(handle.layers, handle.numbers)
