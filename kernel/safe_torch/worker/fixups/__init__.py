@@ -13,7 +13,6 @@ from safe_torch.worker.fixups import (
     debugger,
     displays,
     files,
-    openmp,
     pools,
     process_helpers,
     shelves,
@@ -26,7 +25,7 @@ from safe_torch.worker.fixups.interface import Fixup, RestoreContext
 __all__ = ["RestoreContext", "apply", "descriptors_to_keep", "finish", "forget_waiters", "remember"]
 
 FIXUPS: dict[str, Fixup] = {
-    "GNU OpenMP": openmp.GNU_OPENMP,
+    "GNU OpenMP": pools.GNU_OPENMP,
     "debugpy": debugger.DEBUGPY,
     "multiprocessing": process_helpers.CHILD_TABLE,
     "multiprocessing's resource tracker": process_helpers.resource_tracker("multiprocessing.resource_tracker"),

@@ -12,6 +12,7 @@ from typing import Any
 
 from safe_torch.base.objects import instances_of
 from safe_torch.base.words import counted
+from safe_torch.forking import native_threads
 from safe_torch.worker.fixups.interface import LOST_WITH_THE_WORKER, Fixup, RestoreContext
 
 # An executor with worker processes or a lost thread would queue work for nobody. It starts again, and tasks fail.
@@ -174,3 +175,14 @@ def _restart_at_next_epoch(iterator: Any, module: Any) -> None:
 
 
 DATALOADERS = Fixup("torch.utils.data.dataloader", _drop_workers)
+
+
+def _forget_openmp_pools(_: Any, __: None, context: RestoreContext) -> None:
+    """libgomp (torch, scikit-learn, LightGBM, numba) would wait for ever for threads that are gone."""
+    if context.has_lost_native_threads:
+        native_threads.forget_pools(
+            [each for each in native_threads.pool_runtimes() if each.name.startswith("libgomp")]
+        )
+
+
+GNU_OPENMP = Fixup("ctypes", _forget_openmp_pools, before_a_move=True)
