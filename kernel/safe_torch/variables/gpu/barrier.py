@@ -38,7 +38,7 @@ def _reduce_only_on_the_host(library: str, is_on_host: Callable[[Any], bool], ar
     return array.__reduce_ex__(4)
 
 
-def bar_the_device(devices: Devices, beneath_other_modes: bool = True) -> None:
+def bar_the_device(devices: Devices, beneath_other_modes: bool = False) -> None:
     """For good. torch would not object by itself, because no fork handler has told it that this is a copy."""
     torch = sys.modules["torch"]
 

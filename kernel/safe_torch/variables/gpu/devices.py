@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -197,14 +198,14 @@ def _has_started(backend: Any) -> bool:
 
 def _another_thread_is_at_work() -> bool:
     """In code of the user's or of a library, where a capture could be under way."""
-    for thread, innermost in sys._current_frames().items():
-        frame = None if thread == threading.get_ident() else innermost
-        while frame:
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # This frame would hold itself, and with it its callers' tensors.
+    for innermost in others.values():
+        for frame, _ in traceback.walk_stack(innermost):
             module = str(frame.f_globals.get("__name__"))
             is_harmless = is_the_kernels(module) or is_standard(module) or library_of(module) in _NEVER_CAPTURE
             if module == "__main__" or not is_harmless:
                 return True
-            frame = frame.f_back
     return False
 
 

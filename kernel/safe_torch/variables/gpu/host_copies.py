@@ -126,16 +126,16 @@ class HostCopies:
             self.failure, self.is_finished = error_in_words(error), True
         self._note_what_is_left_out(inventory)
 
-    def enter_copy(self, beneath_other_modes: bool = True) -> None:
+    def enter_copy(self, beneath_other_modes: bool = False) -> None:
         """First thing in a copy of the process that will read the variables. It may be called again."""
         from safe_torch.variables.gpu import barrier
 
+        if self.is_in_use:
+            barrier.bar_the_device(self.devices, beneath_other_modes)
         if self._has_entered_copy:
             return
         self._has_entered_copy = True
         barrier.refuse_other_libraries_arrays()
-        if self.is_in_use:
-            barrier.bar_the_device(self.devices)
         if not self.at_failure:  # in whose copy they are as the failure left them
             _make_private([each for key, each in self.records.items() if each.address and self.has_current_copy(key)])
 
