@@ -8,12 +8,22 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal[
-    "crash", "exit", "deadlock", "forced_stop", "out_of_memory", "stall", "exit_hang", "slow_exit", "exception"
+    "crash",
+    "exit",
+    "deadlock",
+    "forced_stop",
+    "out_of_memory",
+    "stall",
+    "exit_hang",
+    "slow_exit",
+    "exception",
+    "timeout",
 ]
 Certainty = Literal["certain", "likely", "possible"]
-Trait = Literal["nan", "infinite", "constant", "unscaled", "no_storage", "no_iteration_limit"]
-# Other than a plain name on the failing line: whose method it called, what else that call got, or what the cell made.
-Role = Literal["", "receiver", "argument", "earlier"]
+Trait = Literal["nan", "infinite", "constant", "unscaled", "no_storage", "no_iteration_limit", "misaligned"]
+# Other than a plain name on the failing line: whose method it called, what else that call got, what the cell made, or
+# a local of one of the user's functions.
+Role = Literal["", "receiver", "argument", "earlier", "local"]
 WaitKind = Literal[
     "",
     "mutex",
@@ -43,9 +53,15 @@ class Frame:
     package: str = ""  # the installed distribution that owns it, as "torch 2.13.0"
     address: int | None = None
     cell: int | None = None  # execution count, for code written in the notebook
-    source: str = ""  # the line's text, for code written in the notebook
+    source: str = ""  # the line's text, for code written in the notebook or in the script that is running
     plumbing: bool = False  # part of the interpreter or the kernel: folded away in short reports
     omitted: int = 0  # how many repeating frames were cut out just outside this one
+    in_script: bool = False  # written in the script that is running, where there is no notebook
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether it is a line of the notebook, or of the script."""
+        return self.cell is not None or self.in_script
 
 
 @dataclass
@@ -100,6 +116,23 @@ class Value:
 
 
 @dataclass
+class Variable:
+    """A loop variable or an argument. Unlike a Value it may tell contents, so it is never saved."""
+
+    name: str
+    text: str = ""  # "431", "'a.png'" or "list of 1,000", with secrets masked
+    value: Value | None = None  # in place of the text, for an array, a table or a module
+
+
+@dataclass
+class Scope:
+    """One frame of the user's code, and which item it was working on."""
+
+    function: str
+    variables: list[Variable] = field(default_factory=list)
+
+
+@dataclass
 class Memory:
     """Bytes. `oom_kills` is how far the system's counter rose during the cell."""
 
@@ -145,12 +178,27 @@ class Finding:
     evidence: list[str] = field(default_factory=list)
 
 
+class _NeverSaved:
+    """A slot is neither a field nor in `vars()`, so no way of writing an Incident out can see it."""
+
+    __slots__ = ("_scopes",)
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """Outermost first."""
+        return getattr(self, "_scopes", [])
+
+    @scopes.setter
+    def scopes(self, scopes: list[Scope]) -> None:
+        self._scopes = scopes
+
+
 @dataclass
-class Incident:
+class Incident(_NeverSaved):
     kind: Kind
     time: str = ""  # ISO 8601, UTC
     program: str = ""  # the notebook, or the executable that a log names
-    activity: str = ""  # "cell", "completion", "inspection", "widget callback", "idle", "start-up", "shutdown"
+    activity: str = ""  # "cell", "call", "completion", "inspection", "widget callback", "idle", "start-up", "shutdown"
     cell: int | None = None
     signal: str = ""  # "SIGSEGV"
     exit_status: int | None = None
@@ -175,6 +223,11 @@ class Incident:
     state: State | None = None
     unwound_by: Literal["", "attach", "passive", "native"] = ""  # with ptrace, through /proc, or native frames alone
     snapshot_timeout: int | None = None  # seconds; no deadlock was proven, but a snapshot took longer than this
+    timeout: float | None = None  # the seconds that an isolated call was given, if it ran out of them
+    in_loop: bool = False  # of the user's code
+    looped_function: str = ""  # the user's function that the outermost such loop was calling, as it is written there
+    locals_worth_keeping: list[str] = field(default_factory=list)  # names: a model, an optimizer, a list of results
+    is_kept: bool = False  # a dormant copy of the failed process was kept
 
     @property
     def culprit(self) -> Thread | None:
@@ -188,6 +241,6 @@ class Incident:
 
     @property
     def place(self) -> Frame | None:
-        """The innermost notebook line of the culprit, else of the thread that runs the cell."""
+        """The innermost notebook line of the culprit, else of the thread that runs the cell. Or a script's line."""
         candidates = self.stack + [frame for thread in self.threads if thread.runs_cell for frame in thread.frames]
-        return next((frame for frame in candidates if frame.cell is not None), None)
+        return next((frame for frame in candidates if frame.is_placed), None)

@@ -1,12 +1,13 @@
 """How a thread that waits in our fault handler is recognised from outside.
 
-The handler runs under a signal mask that no other code uses: everything but WAKE and one marker that tells which
-signal is being handled. /proc shows the mask to anyone, so this works where ptrace and /proc/PID/mem are denied.
+The handler runs under a signal mask that no other code uses: everything but WAKE, REQUEST and one marker that tells
+which signal is being handled. /proc shows the mask to anyone, so this works where ptrace and /proc/PID/mem are denied.
 """
 
 import signal
 
 WAKE = 16  # SIGSTKFLT, which nothing sends
+REQUEST = 56  # see examine/requests.py
 EXIT = 57  # raised from an exit handler, so that a native exit() leaves a stack too
 FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
@@ -19,7 +20,7 @@ def bit(signum: int) -> int:
 
 
 def mask_for(signum: int) -> int:
-    return (1 << 64) - 1 - sum(map(bit, (*_UNBLOCKABLE, WAKE, _MARKERS[signum])))
+    return (1 << 64) - 1 - sum(map(bit, (*_UNBLOCKABLE, WAKE, REQUEST, _MARKERS[signum])))
 
 
 # The part of every such mask that /proc/PID/stat shows.

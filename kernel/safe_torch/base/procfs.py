@@ -1,4 +1,4 @@
-"""Readers of /proc. None disturbs the process, and each returns nothing for one that is gone or closed to us."""
+"""Access to /proc. No reader disturbs the process, and each returns nothing for one that is gone or closed to us."""
 
 import bisect
 import contextlib
@@ -175,6 +175,10 @@ def _blocked_signals(pid: int, thread_id: int) -> int:
     return _signal_mask(f"/proc/{pid}/task/{thread_id}/status", "SigBlk")
 
 
+def is_blocked(pid: int, thread_id: int, signum: int) -> bool:
+    return bool(_blocked_signals(pid, thread_id) & parking.bit(signum))
+
+
 def is_pending(pid: int, signum: int) -> bool:
     """Sent to the whole process, and not yet taken by any of its threads."""
     return bool(_signal_mask(f"/proc/{pid}/status", "ShdPnd") & parking.bit(signum))
@@ -228,6 +232,11 @@ def memory(pid: int, address: int, size: int) -> bytes:
         return b""
 
 
+def write_memory(pid: int, address: int, data: bytes) -> None:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "r+b", buffering=0) as file:
+        os.pwrite(file.fileno(), data, address)
+
+
 def words(pid: int, address: int, count: int) -> tuple[int, ...]:
     data = memory(pid, address, 8 * count)
     return struct.unpack_from(f"{len(data) // 8}Q", data)
@@ -258,6 +267,15 @@ class Maps:
     def code_at(self, address: int) -> Mapping | None:
         mapping = self.at(address)
         return mapping if mapping and "x" in mapping.permissions else None
+
+    def counterpart(self, own_address: int) -> int | None:
+        """Where the other process has what we have at this address, if that lies in a file that both have loaded."""
+        own = Maps.of(os.getpid())
+        path = mapping.path if (mapping := own.at(own_address)) else ""
+        if not path:  # zeroed data follows its file's last mapping
+            path = next((each.path for each in reversed(own.mappings) if each.path and each.end <= own_address), "")
+        ours, theirs = (next((m.start for m in maps.mappings if m.path == path), None) for maps in (own, self))
+        return own_address - ours + theirs if path and ours is not None and theirs is not None else None
 
     @property
     def libraries(self) -> list[str]:

@@ -1,7 +1,6 @@
 """What a process that waits in our fault handler tells us without an unwinder."""
 
 import ctypes
-import os
 import platform
 import signal
 from dataclasses import dataclass, field
@@ -53,12 +52,8 @@ def is_stopped(pid: int) -> bool:
 
 def _abort_message(pid: int, maps: procfs.Maps) -> str:
     """glibc keeps its last words, which reach no pipe if stderr was redirected. We share its libc, so its layout."""
-    try:
-        ours = ctypes.addressof(ctypes.c_void_p.in_dll(libc, "__abort_msg"))
-        own_maps = procfs.Maps.of(os.getpid())
-        libc_path = next(path for path in own_maps.libraries if os.path.basename(path).startswith(("libc.", "libc-")))
-        our_base, base = (min(m.start for m in each.mappings if m.path == libc_path) for each in (own_maps, maps))
-        (record,) = procfs.words(pid, base + ours - our_base, 1)
-    except (ValueError, StopIteration):
+    if not hasattr(libc, "__abort_msg"):
         return ""
+    pointer = maps.counterpart(ctypes.addressof(ctypes.c_void_p.in_dll(libc, "__abort_msg")))
+    record = next(iter(procfs.words(pid, pointer, 1)), 0) if pointer else 0
     return procfs.memory(pid, record + 4, 1000).partition(b"\0")[0].decode(errors="replace").strip() if record else ""

@@ -63,8 +63,7 @@ def _frames_above(pid: int, stack_pointer: int) -> Iterator[SignalFrame]:
 
 def block_on_return(pid: int, frame: SignalFrame) -> None:
     """A fault that recurs while its signal is blocked kills the process, whatever handler it has."""
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-        os.pwrite(memory.fileno(), struct.pack("Q", parking.bit(frame.signum)), frame.location + _MASK_OFFSET)
+    procfs.write_memory(pid, frame.location + _MASK_OFFSET, struct.pack("Q", parking.bit(frame.signum)))
 
 
 def describe(pid: int, frame: SignalFrame, maps: procfs.Maps) -> Fault:

@@ -9,7 +9,7 @@ _INTERPRETER_LOOP = "_PyEval_EvalFrameDefault"
 _RUNS_A_STATEMENT = "PyEval_EvalCode"
 _INTERPRETER = re.compile(r"(lib)?python[\d.]*[dt]?(\.so.*)?|libffi.*")
 _KERNEL_CODE = re.compile(r"/(IPython|ipykernel|safe_torch|tornado|traitlets|asyncio|pydevd)/|/(runpy|threading)\.py$")
-_HANDLER_FRAMES = 24
+_HANDLER_FRAMES = 40
 _LONGEST_CYCLE = 40
 _MOST_FRAMES = 400
 
@@ -68,10 +68,10 @@ def fold_repeats(frames: list[Frame]) -> list[Frame]:
 
 def mark_plumbing(frames: list[Frame]) -> None:
     """The interpreter's frames, the kernel's, and all that lies outside the notebook's outermost line."""
-    outermost = max((index for index, frame in enumerate(frames) if frame.cell is not None), default=len(frames))
+    outermost = max((index for index, frame in enumerate(frames) if frame.is_placed), default=len(frames))
     for index, frame in enumerate(frames):
         if frame.python:
             is_ours = frame.file.startswith("<frozen ") or bool(_KERNEL_CODE.search(frame.file))
         else:
             is_ours = bool(_INTERPRETER.fullmatch(os.path.basename(frame.library)))
-        frame.plumbing = index > outermost or (is_ours and frame.cell is None)
+        frame.plumbing = index > outermost or (is_ours and not frame.is_placed)

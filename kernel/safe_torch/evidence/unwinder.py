@@ -3,6 +3,9 @@
     python -m safe_torch.evidence.unwinder '{"pid": 1, "method": "attach", "registers": {}}'
 
 "attach" may use ptrace. "passive" cannot be noticed by the process. "native" is passive without pystack.
+
+Each line is a method and its threads. A line with no method holds Python's frames alone: they come first where they
+cost nothing, for the rest may not come in time.
 """
 
 import contextlib
@@ -93,7 +96,7 @@ def _ended_itself(frames: list[Frame], maps: procfs.Maps) -> bool:
     return all((mapping := maps.at(frame.address or 0)) and "/libc" in mapping.path for frame in frames[:2])
 
 
-def _fixup_names(pid: int, frames: list[Frame]) -> None:
+def _correct_names(pid: int, frames: list[Frame]) -> None:
     """After a call that never returns, such as abort(), pystack names whichever function comes next in the file."""
     names = PassiveUnwinder(pid)
     for frame in itertools.takewhile(lambda frame: not frame.function.startswith("_PyEval"), frames[1:_NEAR_THE_END]):
@@ -120,6 +123,8 @@ def read_threads(pid: int, method: str, registers: Registers) -> tuple[str, list
             with contextlib.suppress(OSError):
                 native |= _passive_frames(pid, registers, astray)
     elif native is None:
+        calls = {number: list(itertools.chain(*_python_calls(thread))) for number, thread in found.items() if number}
+        _answer(None, [Thread(number, frames=stacks.fold_repeats(frames)) for number, frames in calls.items()])
         wanted = list(dict.fromkeys([*registers, *found, *procfs.thread_ids(pid)]))
         native = _passive_frames(pid, registers, wanted[:_MOST_THREADS])
     for number in filter(None, {**found, **native}):
@@ -128,7 +133,7 @@ def read_threads(pid: int, method: str, registers: Registers) -> tuple[str, list
             frames = stacks.without_handlers(frames, program_counter=registers[number][-1])
             if method == "attach" and _ended_itself(frames, maps):
                 with contextlib.suppress(OSError):
-                    _fixup_names(pid, frames)
+                    _correct_names(pid, frames)
         for frame in frames:
             mapping = maps.at(frame.address or 0)
             if mapping and mapping.path.startswith("/"):
@@ -140,10 +145,14 @@ def read_threads(pid: int, method: str, registers: Registers) -> tuple[str, list
     return method, threads
 
 
+def _answer(method: str | None, threads: list[Thread]) -> None:
+    print(json.dumps((method, threads), default=vars), flush=True)
+
+
 if __name__ == "__main__":
     die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request = json.loads(sys.argv[1])
     saved = {int(number): values for number, values in request["registers"].items()}
-    print(json.dumps(read_threads(request["pid"], request["method"], saved), default=vars), flush=True)
+    _answer(*read_threads(request["pid"], request["method"], saved))
     os._exit(0)  # the user is waiting, and there is nothing to tidy

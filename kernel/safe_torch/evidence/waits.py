@@ -1,6 +1,7 @@
 """What each thread of a process waits for, read from /proc without its noticing."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -26,7 +27,6 @@ _TIMEOUT_ARGUMENT = {"futex": 3, "select": 4, "ppoll": 2}
 _MILLISECONDS_ARGUMENT = {"poll": 2, "epoll": 3}
 _FUTEX_WAITS, _FUTEX_PRIVATE = (0, 9), 128
 _GIL_BYTES = 32 + 48 + 40  # its fields, its condition variable and its mutex
-_WORDS_NEAR_THE_GIL = 32
 _LARGEST_JOIN_STATE = 3
 _DESCRIPTOR_AROUND_ROBUST_LIST = range(-64, 1024)
 _OPENMP = re.compile(r"lib(gomp|omp|iomp5)[-.]")
@@ -42,6 +42,7 @@ class Wait:
     target: int | None = None  # the thread, or the child process, that alone can end it
     detail: tuple[int, ...] = ()  # tells one wait from the next of its kind
     lock_file: str = ""
+    is_private: bool = False  # no other process can end it
 
     def note_on(self, thread: Thread) -> None:
         thread.waits_for, thread.wait_kind, thread.wait_target = self.words, self.kind, self.target
@@ -69,20 +70,6 @@ class Gil(NamedTuple):
             return None
         thread_id = procfs.words(pid, fields[1] + self.thread_id_offset, 1)
         return (thread_id[0], fields[3]) if thread_id else None
-
-    def take_from_holder(self, pid: int) -> bool:
-        """Mark it as free. Only for a stopped process that is to be killed, and a holder that will never run again."""
-        fields = procfs.words(pid, self.address, _WORDS_NEAR_THE_GIL)
-        try:
-            with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
-                os.pwrite(memory.fileno(), bytes(4), self.address + 16)
-                # Python 3.11 keeps the running thread's state just past the GIL, and aborts if it is not cleared.
-                for index in range(_GIL_BYTES // 8, len(fields)):
-                    if fields[index] == fields[1]:
-                        os.pwrite(memory.fileno(), bytes(8), self.address + 8 * index)
-        except OSError:
-            return False
-        return True
 
 
 def of_process(pid: int, gil: Gil | None = None) -> dict[int, Wait | None]:
@@ -119,6 +106,10 @@ def of_thread(pid: int, thread_id: int, threads: list[int], gil: Gil | None) -> 
     return Wait("other", words.get(name, "a pipe or a socket"), timed)
 
 
+def is_sleep(call: procfs.SystemCall) -> bool:
+    return _CALLS.get(call.number) == "sleep"
+
+
 def _descriptor_wait(call: str, target: str) -> Wait:
     if call == "file_lock":
         return Wait("file_lock", f"a file lock on {target or 'a file'}", False, lock_file=target)
@@ -136,21 +127,22 @@ def _futex_wait(
     detail = (address, expected, call.stack_pointer)
     if gil and 0 <= address - gil.address < _GIL_BYTES and (holder := gil.holder(pid)):
         # A waiter's timeout only makes it ask again, so this wait is endless too.
-        return Wait("gil", f"the GIL, held by thread {holder[0]}", False, holder[0], (holder[1],))
+        return Wait("gil", f"the GIL, held by thread {holder[0]}", False, holder[0], (holder[1],), is_private=True)
     is_private = bool(operation & _FUTEX_PRIVATE)
+    wait = functools.partial(Wait, detail=detail, is_private=is_private)
     if not is_private and (joined := _joined_thread(address, expected, threads)):
-        return Wait("join", f"thread {joined} to end", timed, joined, detail)
+        return Wait("join", f"thread {joined} to end", timed, joined, detail, is_private=True)
     if expected == 2 and is_private and len(mutex := procfs.memory(pid, address, 20)) == 20:
         state, _, owner, users, kind = struct.unpack("iIiIi", mutex)
         if state == 2 and users >= 1 and kind & ~0x303 == 0 and owner > 0:
             if owner == thread_id:
-                return Wait("mutex", "a mutex that it holds itself", timed, owner, detail)
+                return wait("mutex", "a mutex that it holds itself", timed, owner)
             if owner in threads:
-                return Wait("mutex", f"a mutex held by thread {owner}", timed, owner, detail)
-            return Wait("orphaned_mutex", f"a mutex held by thread {owner}, which is gone", timed, None, detail)
+                return wait("mutex", f"a mutex held by thread {owner}", timed, owner)
+            return wait("orphaned_mutex", f"a mutex held by thread {owner}, which is gone", timed)
     if is_private and not timed and thread_id == pid and gil is None and _is_called_from_openmp(pid, call):
-        return Wait("openmp" if len(threads) == 1 else "barrier", OPENMP_BARRIER, False, None, detail)
-    return Wait("lock", "a lock or a condition variable", timed, None, detail)
+        return wait("openmp" if len(threads) == 1 else "barrier", OPENMP_BARRIER, False)
+    return wait("lock", "a lock or a condition variable", timed)
 
 
 def _joined_thread(address: int, expected: int, threads: list[int]) -> int | None:
@@ -168,6 +160,28 @@ def _is_called_from_openmp(pid: int, call: procfs.SystemCall) -> bool:
     names = (os.path.basename(mapping.path) for mapping in code if mapping)
     caller = next((name for name in names if not name.startswith(("libc.", "libc-", "libpthread"))), "")
     return bool(_OPENMP.match(caller))
+
+
+def endless(pid: int, gil: Gil | None) -> dict[int, Wait]:
+    """In one sample, the waits that keep a process's first thread from ever going on. Empty if nothing proves that."""
+    threads = procfs.thread_ids(pid)
+
+    @functools.cache
+    def wait_of(thread: int) -> Wait | None:
+        # A thread that waits for the GIL wakes every few milliseconds, so it can be caught running.
+        return of_thread(pid, thread, threads, gil) or of_thread(pid, thread, threads, gil)
+
+    if (own := wait_of(pid)) is None:
+        return {}
+    holder = gil.holder(pid) if gil else None
+    if cycle := chain_into_cycle(pid, wait_of) or (holder and chain_into_cycle(holder[0], wait_of)):
+        return cycle
+    # With every thread in an endless wait that only another of them could end, nobody is left to release a mutex.
+    if not all((wait := wait_of(thread)) and wait.is_private and not wait.timed for thread in threads):
+        return {}
+    if own.kind in ("mutex", "orphaned_mutex", "openmp"):
+        return {pid: own}
+    return next(({pid: own, **cycle} for thread in threads if (cycle := chain_into_cycle(thread, wait_of))), {})
 
 
 def chain_into_cycle(start: int, wait_of: Callable[[int], Wait | None]) -> dict[int, Wait]:

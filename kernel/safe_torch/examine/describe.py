@@ -6,16 +6,26 @@ import math
 import re
 import sys
 import time
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from safe_torch.base import objects
 from safe_torch.base.incident import Value
+from safe_torch.base.objects import attributes_of as attributes_of
+from safe_torch.base.objects import is_a as is_a
 
 _PYTHONS_OWN = re.compile(
     r"_+|_exit_code|__(builtins?|doc|name|package|loader|spec|session|file|annotations|warningregistry|vsc_\w+)__"
 )
 _ITERATION_LIMIT = re.compile(r"(n_)?(max_?iter(ations|s)?|iter_?max)")
 _SAMPLE = 50
+_TABLES = tuple(itertools.product(("pandas", "polars"), ("DataFrame", "Series")))
+
+
+class Described(NamedTuple):
+    value: Value
+    item: Any
 
 
 def variables_of(shell: Any) -> dict[str, Any]:
@@ -33,61 +43,110 @@ def keys_of(shell: Any) -> list[Any]:
     return [*variables_of(shell), *(key for key in list(shell.user_ns) if not isinstance(key, str))]
 
 
-def attributes_of(item: Any) -> Mapping[str, Any]:
-    try:
-        return object.__getattribute__(item, "__dict__")
-    except AttributeError:
-        return {}
+def type_name(item: Any) -> str:
+    return str(type.__dict__["__name__"].__get__(type(item)))
 
 
-def is_a(item: Any, module: str, name: str) -> bool:
-    """Without importing the module, and without isinstance, which consults a proxy's __class__."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return isinstance(kind, type) and kind in type(item).__mro__
+def as_plain_array(item: Any) -> Any:
+    ndarray = sys.modules["numpy"].ndarray
+    return item if type(item) is ndarray else ndarray.view(item, ndarray)
+
+
+def as_plain_tensor(item: Any) -> Any:
+    """None for a subclass that takes part in dispatch, since any operation on it runs its code."""
+    torch = sys.modules["torch"]
+    return None if torch._C._dispatch_keys(item).has(torch._C.DispatchKey.Python) else torch.Tensor.detach(item)
+
+
+def plain_tensors() -> contextlib.AbstractContextManager[Any]:
+    """While it lasts, no subclass's `__torch_function__` runs."""
+    native = attributes_of(sys.modules.get("torch._C"))
+    return native.get("DisableTorchFunction", contextlib.nullcontext)()
+
+
+def is_sparse_matrix(item: Any) -> bool:
+    return is_a(item, "scipy.sparse", "sparray") or is_a(item, "scipy.sparse", "spmatrix")
+
+
+def parameters_of(module: Any) -> Iterator[Any]:
+    """Without `parameters()`, which a model may override."""
+    modules, seen = [module], {id(module), id(None)}
+    for each in modules:  # it grows meanwhile
+        own = attributes_of(each)
+        for part in (part for table in ("_parameters", "_modules") for part in own.get(table, {}).values()):
+            if id(part) not in seen:
+                seen.add(id(part))
+                if is_a(part, "torch", "Tensor"):
+                    yield part
+                else:
+                    modules.append(part)
 
 
 def describe(name: str, item: Any) -> Value | None:
-    kind = type(item).__name__
+    """Of an array, a table or a module. None for anything else."""
+    try:
+        with plain_tensors():
+            return _describe(Value(name, type_name(item)), item)
+    except Exception:  # the library's own refusal, as of a lazy or a half-made object
+        return None
+
+
+def _describe(value: Value, item: Any) -> Value | None:
     if is_a(item, "torch", "Tensor"):
-        return _describe_tensor(name, item)
-    if is_a(item, "torch.nn", "Module"):
-        tensors = list(item.parameters())
-        dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
+        _describe_tensor(value, item)
+    elif is_a(item, "torch.nn", "Module"):
+        tensors = list(parameters_of(item))
         devices = sorted({str(tensor.device) for tensor in tensors})
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        value = Value(name, kind, is_module=True, dtype=", ".join(dtypes), device=", ".join(devices), size=size)
+        value.dtype = ", ".join(sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors}))
+        value.is_module, value.device = True, ", ".join(devices)
+        value.size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         value.traits = ["no_storage"] if "meta" in devices else []
-        return value
+    elif is_a(item, "numpy", "ndarray"):
+        array = as_plain_array(item)
+        value.dtype, value.shape, value.size = array.dtype.name, list(array.shape), array.nbytes
+        value.read_only = not array.flags.writeable
+        # NumPy asks less of a complex number's address than torch and vector instructions do.
+        is_off = array.dtype.kind in "fiuc" and array.size and _address_of(array) % min(array.itemsize, 16)
+        value.traits = ["misaligned"] if is_off or not array.flags.aligned else []
+    elif is_sparse_matrix(item):
+        value.dtype, value.shape = item.dtype.name, [int(length) for length in item.shape]
+    elif table := next((getattr(sys.modules[each[0]], each[1]) for each in _TABLES if is_a(item, *each)), None):
+        value.shape = list(table.shape.fget(item))
+    else:
+        return None
+    return value
+
+
+def _address_of(item: Any) -> int:
     if is_a(item, "numpy", "ndarray"):
-        read_only = not item.flags.writeable
-        return Value(name, kind, dtype=item.dtype.name, shape=list(item.shape), size=item.nbytes, read_only=read_only)
-    if is_a(item, "scipy.sparse", "sparray") or is_a(item, "scipy.sparse", "spmatrix"):
-        return Value(name, kind, dtype=item.dtype.name, shape=[int(length) for length in item.shape])
-    if any(is_a(item, library, table) for library in ("pandas", "polars") for table in ("DataFrame", "Series")):
-        return Value(name, kind, shape=list(item.shape))
-    return None
+        return int(as_plain_array(item).__array_interface__["data"][0])
+    with plain_tensors(), contextlib.suppress(RuntimeError):  # it has no storage
+        return int(sys.modules["torch"].Tensor.data_ptr(item))
+    return 0
 
 
 def has_no_iteration_limit(item: Any) -> bool:
-    limits = (limit for name, limit in attributes_of(item).items() if _ITERATION_LIMIT.fullmatch(str(name)))
+    limits = (
+        limit
+        for name, limit in attributes_of(item).items()
+        if _ITERATION_LIMIT.fullmatch(name if type(name) is str else "")
+    )
     return any(limit is None or (type(limit) in (int, float) and limit in (-1, math.inf)) for limit in limits)
 
 
-def _describe_tensor(name: str, tensor: Any) -> Value:
-    torch = sys.modules["torch"]
-    with torch._C.DisableTorchFunction():
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        value = Value(name, type(tensor).__name__, dtype=dtype, shape=list(tensor.shape), device=str(tensor.device))
-        if tensor.layout != torch.strided:
-            value.type = f"{str(tensor.layout).removeprefix('torch.')} {value.type}"
-        elif tensor.numel() and _has_no_storage(tensor):
-            value.traits = ["no_storage"]
-        elif tensor.numel():
-            value.size = tensor.numel() * tensor.element_size()
-            span = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-            needed = (tensor.storage_offset() + span + 1) * tensor.element_size()
-            value.storage_too_small = tensor.untyped_storage().nbytes() < needed
-    return value
+def _describe_tensor(value: Value, tensor: Any) -> None:
+    value.dtype = str(tensor.dtype).removeprefix("torch.")
+    value.shape, value.device = [int(length) for length in tensor.shape], str(tensor.device)
+    if tensor.layout != sys.modules["torch"].strided:
+        value.type = f"{str(tensor.layout).removeprefix('torch.')} {value.type}"
+    elif tensor.numel() and _has_no_storage(tensor):
+        value.traits = ["no_storage"]
+    elif tensor.numel():
+        value.size = tensor.numel() * tensor.element_size()
+        span = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
+        needed = (tensor.storage_offset() + span + 1) * tensor.element_size()
+        value.storage_too_small = tensor.untyped_storage().nbytes() < needed
+        value.traits = ["misaligned"] if _address_of(tensor) % tensor.element_size() else []
 
 
 def _has_no_storage(tensor: Any) -> bool:
@@ -101,54 +160,43 @@ def _has_no_storage(tensor: Any) -> bool:
 
 def pointing_into(variables: Mapping[str, Any], spans: Sequence[tuple[int, int]], seconds: float = 0.1) -> list[str]:
     """The variables that hold an array or a tensor whose data begins in one of these ranges of addresses."""
-    deadline = time.monotonic() + seconds
-
-    def points_there(item: Any, depth: int) -> bool:
-        with contextlib.suppress(Exception):
-            if is_a(item, "torch", "Tensor") or is_a(item, "numpy", "ndarray"):
-                address = item.ctypes.data if is_a(item, "numpy", "ndarray") else item.data_ptr()
-                return any(start <= address < end for start, end in spans)
-            if is_a(item, "torch.nn", "Module"):
-                return any(points_there(tensor, 0) for tensor in item.parameters())
-            if depth and time.monotonic() < deadline:
-                return any(points_there(part, depth - 1) for part in itertools.islice(_parts_of(item), _SAMPLE))
-        return False
-
-    return [name for name, item in variables.items() if points_there(item, 4)]
+    found = objects.walk(variables, seconds=seconds, depth=8, limit=20_000, separately=True)
+    arrays = (each for each in found if is_a(each.item, "torch", "Tensor") or is_a(each.item, "numpy", "ndarray"))
+    holders = {name for name, item, _ in arrays if any(start <= _address_of(item) < end for start, end in spans)}
+    return [name for name in variables if name in holders]
 
 
-def _parts_of(item: Any) -> Collection[Any]:
-    if is_a(item, "types", "ModuleType") or callable(item):
-        return ()
-    if type(item) in (list, tuple, set, frozenset) or is_a(item, "collections", "deque"):
-        return item
-    return dict.values(item) if is_a(item, "builtins", "dict") else attributes_of(item).values()
-
-
-def largest(variables: Mapping[str, Any], seconds: float = 0.1) -> list[Value]:
-    """The variables that hold most host memory. Big containers are estimated from a sample."""
+def largest(variables: Mapping[str, Any], local_variables: Mapping[str, Any], seconds: float = 0.1) -> list[Value]:
+    """Those that hold most host memory. Big containers are estimated from a sample."""
     deadline, sized = time.monotonic() + seconds, []
-    for name, item in variables.items():
-        with contextlib.suppress(Exception):
-            value = describe(name, item) or Value(name, type(item).__name__)
-            value.size = _size_of(item, 3 if time.monotonic() < deadline else 0)
-            sized.append(value)
+    for name, item in {**variables, **local_variables}.items():
+        value = describe(name, item) or Value(name, type_name(item))
+        value.size = _size_of(item, 3 if time.monotonic() < deadline else 0)
+        value.role = "local" if name in local_variables else ""
+        sized.append(value)
     return sorted((value for value in sized if (value.size or 0) >= 1 << 20), key=lambda value: -(value.size or 0))[:5]
 
 
 def _size_of(item: Any, depth: int) -> int:
-    if is_a(item, "pandas", "DataFrame"):
-        return int(item.memory_usage().sum())
-    if is_a(item, "polars", "DataFrame"):
-        return int(item.estimated_size())
-    if is_a(item, "pandas", "Series"):
-        return int(item.memory_usage())
     if value := describe("", item):
+        if is_a(item, "pandas", "DataFrame") or is_a(item, "pandas", "Series"):
+            return int(sys.modules["pandas"].DataFrame(item).memory_usage().sum())
+        if is_a(item, "polars", "DataFrame"):
+            return int(sys.modules["polars"].DataFrame.estimated_size(item))
         return (value.size or 0) if value.device in ("", "cpu") and value.type != "memmap" else 0
-    if type(item) in (bytes, bytearray, str, int, float):
+    if any(type(item) is kind for kind in (bytes, bytearray, str, int, float)):
         return sys.getsizeof(item)
-    parts = _parts_of(item)
+    if objects.is_machinery(item) or callable(item):
+        return 0
+    container = container_type(item)
+    parts = dict.values(item) if container is dict else objects.parts_of(item)
     sample = list(itertools.islice(parts, _SAMPLE if depth else 0))
+    count: int = container.__len__(item) if container else len(sample)
     distinct = {id(part): part for part in sample}.values()
     held = sum(_size_of(part, depth - 1) for part in distinct)
-    return 8 * len(parts) + (held * len(parts) // len(sample) if len(distinct) > 1 else held)
+    return 8 * count + (held * max(count, len(sample)) // len(sample) if len(distinct) > 1 else held)
+
+
+def container_type(item: Any) -> Any:
+    """The built-in one that it is, or derives from."""
+    return next((kind for kind in (list, tuple, dict, set, frozenset, deque) if issubclass(type(item), kind)), None)

@@ -1,21 +1,24 @@
 """Questions for a worker's agent."""
 
-from safe_torch.base.incident import Trait, Value
+from safe_torch.base.incident import Thread, Value
 from safe_torch.protocol.checkpoints import SeekCheckpoint
 from safe_torch.protocol.gpu import FetchFromGpu
 from safe_torch.protocol.tagged import AnsweredWith
 
-
-class ValuesOnLine(AnsweredWith[list[Value]], frozen=True):
-    """What the innermost notebook line of the first of these threads that has one may have used."""
-
-    threads: list[int]
+AGENT = "Safe Torch"  # the name of its thread
 
 
-class ContentsOfValues(AnsweredWith[list[list[Trait]]], frozen=True):
-    """What the last ValuesOnLine hold, in their order. Only for a worker that is about to be killed."""
+class PythonStacks(AnsweredWith[list[Thread]], frozen=True):
+    pass
 
-    seconds: float
+
+class LostPoolTask(AnsweredWith[bool], frozen=True):
+    """Fail this part of a multiprocessing.Pool's job, since the process that was doing it has crashed."""
+
+    process: int
+    job: int
+    part: int
+    reason: str
 
 
 class PointingInto(AnsweredWith[list[str]], frozen=True):
@@ -61,8 +64,8 @@ class NeededWorkers(AnsweredWith[list[int]], frozen=True):
 
 
 Question = (
-    ValuesOnLine
-    | ContentsOfValues
+    PythonStacks
+    | LostPoolTask
     | PointingInto
     | AwaitedLockFile
     | UntouchedValues

@@ -5,7 +5,7 @@ import os
 import re
 
 from safe_torch.base.frames import in_runtime
-from safe_torch.base.incident import REPEAT, Fault, Finding, Frame, Incident, State, Thread, Value
+from safe_torch.base.incident import REPEAT, Fault, Finding, Frame, Incident, Scope, State, Thread, Value
 from safe_torch.base.words import cells_in_words, counted, listed, plain, signal_in_words, size_in_words
 
 ERROR_NAMES = {
@@ -18,6 +18,7 @@ ERROR_NAMES = {
     "exit_hang": "HangAtExit",
     "slow_exit": "SlowExit",
     "exception": "Exception",
+    "timeout": "Timeout",
 }
 _ABI_TAG = re.compile(r"\.cpython-[\w-]+|\.abi3")
 _ACTIVITIES = {
@@ -35,12 +36,15 @@ _TRAITS = {
     "unscaled": "far from unit scale",
     "no_storage": "has no storage",
     "no_iteration_limit": "no iteration limit",
+    "misaligned": "misaligned",
 }
 _ROLES = {
     "receiver": "the receiver",
     "argument": "passed in the call",
     "earlier": "made earlier in the cell",
+    "local": "a local",
 }
+_NAMELESS_SCOPES = {"<module>": "At the top level", "<lambda>": "In a lambda"}
 _LIMITS = {
     "setting": "the limit in SafeTorch.memory_limit",
     "cgroup": "the container's limit",
@@ -64,6 +68,8 @@ def headline(incident: Incident) -> str:
             return plain(f"this wait can never end{where and ',' + where}")
         case "forced_stop":
             return plain(f"the cell ignored Stop{where}, and was ended by force")
+        case "timeout":
+            return plain(f"the call was ended after {incident.timeout:g} s{where and ',' + where}")
         case "out_of_memory":
             return f"{'background work' if incident.activity == 'idle' else 'the cell'} was stopped at the memory limit"
         case "slow_exit":
@@ -76,7 +82,7 @@ def headline(incident: Incident) -> str:
 
 def _inside_cell(frames: list[Frame]) -> list[Frame]:
     """Native frames first: the package to name is the one whose compiled code failed."""
-    inside = itertools.takewhile(lambda frame: frame.cell is None, frames)  # not the library that called back
+    inside = itertools.takewhile(lambda frame: not frame.is_placed, frames)  # not the library that called back
     own = (frame for frame in inside if not frame.plumbing and not in_runtime(frame))
     return sorted(own, key=lambda frame: frame.python)
 
@@ -112,14 +118,15 @@ def place(incident: Incident) -> tuple[str, str]:
 def caller(incident: Incident) -> Frame | None:
     """The line of the running cell that led to `place`, if that lies in a function or in another thread."""
     threads = [thread for thread in incident.threads if thread.runs_cell] or [incident.culprit or Thread()]
-    outermost = next((frame for frame in reversed(threads[0].frames) if frame.cell is not None), None)
+    outermost = next((frame for frame in reversed(threads[0].frames) if frame.is_placed), None)
     place = incident.place
     return outermost if outermost and place and (outermost.cell, outermost.line) != (place.cell, place.line) else None
 
 
 def cell_line(frame: Frame) -> str:
     function = f", in {frame.function}" if frame.function and not frame.function.startswith("<") else ""
-    return plain(f"Cell In[{frame.cell}], line {frame.line}{function}", 160)
+    where = os.path.basename(frame.file) if frame.cell is None else f"Cell In[{frame.cell}]"
+    return plain(f"{where}, line {frame.line}{function}", 160)
 
 
 def frame_origin(frame: Frame) -> tuple[str, str]:
@@ -135,7 +142,7 @@ def frame_origin(frame: Frame) -> tuple[str, str]:
 
 
 def frame_function(frame: Frame, width: int) -> str:
-    if frame.cell is not None:
+    if frame.is_placed:
         return plain(frame.source.strip() or frame.function, width)
     if frame.python:
         return plain(frame.function, width)
@@ -190,6 +197,23 @@ def access(fault: Fault | None) -> str:
 
 
 def value_in_words(value: Value) -> str:
+    name = f"{value.name}, {_ROLES[value.role]}" if value.role else value.name
+    return plain(f"{name}: {_facts(value)}", 200)
+
+
+def items_in_words(scope: Scope, shown: list[Value]) -> str:
+    """Which item one frame was working on. An array among `shown` has a line of its own."""
+    elsewhere = {(value.name, _facts(value)) for value in shown}
+    items = [
+        f"{each.name} = {f'<{_facts(each.value)}>' if each.value else each.text}"
+        for each in scope.variables
+        if not each.value or (each.name, _facts(each.value)) not in elsewhere
+    ]
+    where = _NAMELESS_SCOPES.get(scope.function, "In a comprehension" if scope.function[0] == "<" else "")
+    return plain(f"{where or f'In {scope.function}'}: {', '.join(items)}", 300) if items else ""
+
+
+def _facts(value: Value) -> str:
     shape = "" if value.shape is None else str(tuple(value.shape))
     facts = (
         value.type,
@@ -203,8 +227,7 @@ def value_in_words(value: Value) -> str:
         remarks.append("empty")
     if value.storage_too_small:
         remarks.append("its storage is too small for that shape")
-    name = f"{value.name}, {_ROLES[value.role]}" if value.role else value.name
-    return plain(f"{name}: {' '.join(filter(None, facts))}" + (f" ({', '.join(remarks)})" if remarks else ""), 200)
+    return " ".join(filter(None, facts)) + (f" ({', '.join(remarks)})" if remarks else "")
 
 
 def memory_in_words(incident: Incident) -> list[str]:

@@ -32,13 +32,17 @@ def labelled(label: str, text: str, colour: str = BOLD, most: int = 4) -> list[s
     return [_coloured(colour, label) + lines[0][len(label) :], *map(Continuation, lines[1:])]
 
 
-def render(incident: Incident, saved: str = "") -> list[str]:
-    """It ends with what the reader needs most. When it is too long, the evidence gives way."""
+def render(incident: Incident, saved: str = "", with_values: bool = False) -> list[str]:
+    """It ends with what the reader needs most. When it is too long, the evidence gives way.
+
+    Only for the user's own eyes is it `with_values`: those of the loop variables and the arguments.
+    """
     for frames, words, findings in ((8, 5, 3), (6, 3, 2), (4, 2, 1), (2, 1, 1)):
         ending = [line for finding in parts.causes(incident)[:findings] for line in finding_lines(finding)]
         ending += parts.repeats(incident)[:1]
         ending += state_lines(incident.state) if incident.state else []
-        evidence = _evidence(incident, frames, words) + ([_coloured(GREY, plain(saved))] if saved else [])
+        evidence = _evidence(incident, frames, words, with_values)
+        evidence += [_coloured(GREY, plain(saved))] if saved else []
         if len(evidence) + len(ending) < MOST_LINES:
             break
     return [*evidence[: MOST_LINES - 1 - len(ending)], "", *ending]
@@ -50,7 +54,7 @@ def split_ending(lines: list[str]) -> tuple[list[str], list[str]]:
     return lines[:gap], lines[gap:]
 
 
-def _evidence(incident: Incident, most_frames: int, most_words: int) -> list[str]:
+def _evidence(incident: Incident, most_frames: int, most_words: int, with_values: bool) -> list[str]:
     lines = [f"{_coloured(RED, parts.ERROR_NAMES[incident.kind])}: {_coloured(BOLD, parts.headline(incident))}"]
     lines += filter(None, [parts.circumstance(incident)])
     lines += place_and_stacks(incident, most_frames)
@@ -58,7 +62,9 @@ def _evidence(incident: Incident, most_frames: int, most_words: int) -> list[str
     if words := excerpt.telling_lines(incident.last_words, most_words):
         lines += ["Its last words:", *(f"    {whole_words(line, 200)}" for line in words)]
     when = " (before the cell)" if incident.values_before_cell else ""
-    lines += [parts.value_in_words(value) + when for value in incident.values[: most_words + 1]]
+    values = incident.values[: most_words + 1]
+    lines += filter(None, (parts.items_in_words(scope, values) for scope in incident.scopes if with_values))
+    lines += [parts.value_in_words(value) + when for value in values]
     lines += [plain(f"NumPy had warned: {warning}", 200) for warning in incident.warnings[-1:]]
     lines += parts.memory_in_words(incident)
     lines += [f"Missing: {plain(gap, 240)}" for gap in incident.gaps[:2]]

@@ -1,6 +1,8 @@
 """A thread that answers the supervisor's questions, even while the cell's own thread is parked or stuck."""
 
+import ast
 import contextlib
+import multiprocessing
 import os
 import pathlib
 import re
@@ -8,13 +10,16 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, assert_never
 
 from safe_torch.base import linux
-from safe_torch.base.incident import Value
-from safe_torch.examine import contents, describe, inputs
+from safe_torch.base.errors import logged
+from safe_torch.base.incident import Thread, Value
+from safe_torch.base.objects import attributes_of, instances_of, is_a
+from safe_torch.examine import describe, describer, in_the_copy, inputs, source
+from safe_torch.forking.interpreter import python_threads
 from safe_torch.protocol import messages, questions
 from safe_torch.protocol.checkpoints import SeekCheckpoint
 from safe_torch.protocol.gpu import FetchFromGpu, GpuFetch
@@ -35,19 +40,21 @@ class Agent(threading.Thread):
         shell: Any,
         on_order: Callable[[Instruction], None],
         fetch_from_gpu: Callable[[FetchFromGpu, int], GpuFetch],
+        keep_failed_copy: in_the_copy.Keep | None = None,
     ) -> None:
-        super().__init__(name="Safe Torch", daemon=True)
+        super().__init__(name=questions.AGENT, daemon=True)
         self._link, self._shell, self._on_order = link, shell, on_order
         self._fetch_from_gpu = fetch_from_gpu
         self._supervisor = os.getppid()
-        self._inputs: list[inputs.Input] = []
+        if keep_failed_copy:
+            in_the_copy.keeper = in_the_copy.Keeper(keep_failed_copy, lambda: describe.variables_of(shell))
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # it must reach the cell's thread
         with contextlib.suppress(EOFError, OSError):
             while True:
                 (order, self._descriptors), answer = self._link.receive(), None
-                with contextlib.suppress(Exception):  # the process may be damaged
+                with logged(f"answering {type(getattr(order, 'question', order)).__name__}"):
                     answer = self._answer(order.question) if isinstance(order, messages.Ask) else self._on_order(order)
                 if isinstance(order, messages.Ask):
                     self._link.send(messages.Answer(order.number, answer))
@@ -59,11 +66,11 @@ class Agent(threading.Thread):
 
     def _answer(self, question: questions.Question) -> object:
         match question:
-            case questions.ValuesOnLine(threads):
-                self._inputs = self._inputs_of(threads)
-                return [each.value for each in self._inputs]
-            case questions.ContentsOfValues(seconds):
-                return contents.traits_of(self._inputs, seconds)
+            case questions.PythonStacks():
+                ids = filter(None, (thread.native_id for thread in python_threads()))
+                return [Thread(number, frames=describer.python_frames(_stack_of(number))) for number in ids]
+            case questions.LostPoolTask():
+                return _fail_pool_task(question)
             case questions.PointingInto(spans):
                 return describe.pointing_into(describe.variables_of(self._shell), spans)
             case questions.AwaitedLockFile(thread):
@@ -76,7 +83,7 @@ class Agent(threading.Thread):
             case questions.OwnPages(starts, size):
                 return all(linux.own_pages(start, size) for start in starts)
             case questions.LargestValues():
-                return describe.largest(describe.variables_of(self._shell))
+                return describe.largest(describe.variables_of(self._shell), {})
             case FetchFromGpu():
                 return self._fetch_from_gpu(question, self._descriptors[0])
             case questions.PathsInVariables():
@@ -88,20 +95,22 @@ class Agent(threading.Thread):
             case _:
                 assert_never(question)
 
-    def _inputs_of(self, threads: list[int]) -> list[inputs.Input]:
-        for stack in map(_stack_of, threads):
-            for depth, frame in enumerate(stack):
-                if self._is_notebook_code(frame):
-                    return inputs.of_call(frame, stack[:depth][::-1])
-        return []
-
     def _untouched_values(self, line: str, earlier: str) -> list[Value]:
-        mentioned = set(re.findall(r"\w+", earlier)) | set(re.findall(r"\w+", line.rpartition(";")[0]))
+        """`earlier` may hold magics, so any word of it counts as a mention."""
+        *before, last = source.parse(line.strip()).body or [ast.Pass()]
+        mentioned = {*re.findall(r"\w+", earlier), *(name for each in before for name in source.names_in(each))}
         scope = {name: value for name, value in self._shell.user_ns.items() if name not in mentioned}
-        return [each.value for each in inputs.named_in(line.rpartition(";")[2], scope)]
+        return [each.value for each in inputs.named_in(list(source.in_order(last)), scope)]
 
-    def _is_notebook_code(self, frame: FrameType) -> bool:
-        return self._shell.compile.format_code_name(frame.f_code.co_filename) is not None
+
+def _fail_pool_task(lost: questions.LostPoolTask) -> bool:
+    """As the worker would have told of an exception, so that the pool's own thread ends whatever waits for it."""
+    pools = instances_of(module.Pool) if (module := sys.modules.get("multiprocessing.pool")) else []
+    for pool in pools:
+        if any(getattr(process, "pid", None) == lost.process for process in list(getattr(pool, "_pool", ()))):
+            pool._outqueue.put((lost.job, lost.part, (False, multiprocessing.ProcessError(lost.reason))))
+            return True
+    return False
 
 
 def _joined_thread(thread: int) -> int | None:
@@ -116,7 +125,7 @@ def _awaited_lock_file(thread: int) -> str | None:
     for frame in _stack_of(thread)[:3]:
         held = list(frame.f_locals.values()) if frame.f_code.co_name != "<module>" else []
         for _ in range(2):  # in `self`, or in an object of `self`
-            held += [part for item in held[:30] for part in describe.attributes_of(item).values()]
+            held += [part for item in held[:30] for part in attributes_of(item).values()]
         for item in held:
             path = str(item) if type(item) in (str, pathlib.PosixPath) else ""
             if _LOCK_NAME.search(path[-200:]) and os.path.lexists(path):
@@ -127,15 +136,12 @@ def _awaited_lock_file(thread: int) -> str | None:
 def _needed_workers(thread: int) -> list[int]:
     for frame in _stack_of(thread)[:5]:
         job = frame.f_locals.get("self") if frame.f_code.co_name == "get" else None
-        if job is not None and describe.is_a(job, "multiprocessing.pool", "ApplyResult"):
+        if job is not None and is_a(job, "multiprocessing.pool", "ApplyResult"):
             return [process.pid for process in job._pool._pool] if list(job._cache) == [job._job] else []
     return []
 
 
 def _stack_of(native_id: int) -> list[FrameType]:
-    def frames() -> Iterator[FrameType]:
-        for thread in threading.enumerate():
-            if thread.native_id == native_id and (innermost := sys._current_frames().get(thread.ident or 0)):
-                yield from (frame for frame, _ in traceback.walk_stack(innermost))
-
-    return list(frames())
+    ident = next((thread.ident for thread in python_threads() if thread.native_id == native_id), None)
+    innermost = sys._current_frames().get(ident or 0)
+    return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from safe_torch.examine.describe import attributes_of
+from safe_torch.base.objects import attributes_of
 
 _MOST_VARIABLES, _MOST_PARTS, _MOST_PATHS = 2000, 200, 200
 _LONGEST = 300

@@ -7,10 +7,11 @@ from safe_torch.base import parking, procfs
 from safe_torch.base.incident import Incident
 from safe_torch.evidence import waits
 from safe_torch.evidence.activity import Activity
+from safe_torch.evidence.endings import UNKNOWN_STATUS
+from safe_torch.examine import unwinding
 from safe_torch.supervisor.lifecycle import Failure
-from safe_torch.supervisor.processes.process import UNKNOWN_STATUS
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
-from safe_torch.supervisor.recovery.changeovers import Examine
+from safe_torch.supervisor.recovery.examination import Examine
 from safe_torch.supervisor.reporting.inspector import Inspector
 from safe_torch.supervisor.reporting.reporter import Reporter
 
@@ -82,7 +83,9 @@ class ExitWatch:
     async def _capture(self, worker: WorkerHandle, wait: waits.Wait | None) -> Incident:
         incident = Incident("exit_hang", activity="shutdown", libraries=procfs.Maps.of(worker.pid).libraries)
         # A running thread's registers can be had only by stopping it for a moment.
-        incident.threads, _, _ = await self._inspector.threads_of(worker.pid, ("passive" if wait else "attach",))
+        incident.threads, _, _ = await unwinding.threads_of(
+            self._inspector, worker.pid, ("passive" if wait else "attach",)
+        )
         for thread in incident.threads:
             if thread.id == worker.pid:
                 thread.culprit = True

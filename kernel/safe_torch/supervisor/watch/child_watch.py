@@ -1,19 +1,23 @@
 """Reports a crash in one of the user's child processes, and then lets it die of its true signal."""
 
 import asyncio
+import contextlib
 import functools
 import signal
 import time
 from dataclasses import dataclass
 
 from safe_torch.base import linux, parking, procfs
-from safe_torch.base.incident import Child, Incident, State, Thread
+from safe_torch.base.incident import Child, Incident, State
+from safe_torch.base.words import signal_in_words
 from safe_torch.evidence import parked, signal_frame
+from safe_torch.examine.examination import Examination
+from safe_torch.protocol.questions import LostPoolTask
 from safe_torch.supervisor.front.ledger import Ledger, Request
 from safe_torch.supervisor.front.notices import Notice, Notices, Report
 from safe_torch.supervisor.front.relay import Relay
 from safe_torch.supervisor.lifecycle import Lifecycle
-from safe_torch.supervisor.processes.process import Reaper, send_signal, signal_name
+from safe_torch.supervisor.processes.process import Reaper, send_signal
 from safe_torch.supervisor.reporting.inspector import Inspector
 from safe_torch.supervisor.reporting.reporter import Reporter
 from safe_torch.supervisor.tasks import Tasks
@@ -24,11 +28,8 @@ _ROLES = {
     "concurrent/futures/process.py": "process executor's worker",
     "multiprocessing/pool.py": "pool worker",
 }
-_POOL_WAITS = (
-    "A multiprocessing.Pool replaces a dead worker but never finishes its task, so a call that needs that result "
-    "waits for ever. If the cell is waiting, press Stop."
-)
 _MOST_REPORTS_PER_CELL = 5
+_ANSWER_SECONDS = 2.0
 
 
 @dataclass
@@ -61,7 +62,7 @@ class ChildWatch:
     def sweep(self) -> bool:
         """Whether any child is parked."""
         for pid in set(self.reaper.users_processes()) - self._in_hand:
-            if found := parked.read(pid):
+            if (found := parked.read(pid)) and not linux.is_watched_by_parent(pid):
                 self._in_hand.add(pid)
                 task = self.tasks.start(self._handle(pid, found))
                 task.add_done_callback(functools.partial(self._let_go, pid))
@@ -70,23 +71,34 @@ class ChildWatch:
     async def _handle(self, pid: int, found: parked.Parked) -> None:
         try:
             if found.signum != parking.EXIT:  # a native fork()'s ordinary exit passes through our handler too
-                async with self._one_at_a_time:
-                    await self._report(pid, found)
+                steps = Examination(self.inspector, pid, Incident("crash"), gil=None, proof={})
+                with contextlib.closing(steps.copying):
+                    await steps.copy_child(pid)  # at once: it waits only a few seconds unless it is held
+                    async with self._one_at_a_time:
+                        await self._report(steps, found)
+                        await self._fail_its_task(steps)
         finally:
             await self._release(pid, found)
+
+    async def _fail_its_task(self, steps: Examination) -> None:
+        """A multiprocessing.Pool replaces a dead worker, but would wait for its result for ever."""
+        account = await steps.copying.account()
+        if account and account.pool_task and (worker := self.lifecycle.serving_worker):
+            reason = f"the pool worker that ran this task crashed: {signal_in_words(steps.incident.signal)}"
+            await worker.process.ask(LostPoolTask(steps.pid, *account.pool_task, reason), _ANSWER_SECONDS)
 
     def _let_go(self, pid: int, _: object) -> None:
         self._in_hand.discard(pid)
 
-    async def _report(self, pid: int, found: parked.Parked) -> None:
+    async def _report(self, steps: Examination, found: parked.Parked) -> None:
         request = self.ledger.foreground()
         request = request if request and request.is_cell else None
-        signature = _signature(pid, found)
+        signature = _signature(steps.pid, found)
         if alike := self._seen.get(signature):
             assert alike.report.incident.child
             alike.report.incident.child.count += 1
         elif len(self._seen) < _MOST_REPORTS_PER_CELL:
-            report = self.reporter.conclude(await self._examine(pid, found, request))
+            report = self.reporter.conclude(await self._examine(steps, found, request))
             is_open = request is not None and self.ledger.get(request.id) is not None
             alike = self._seen[signature] = _Alike(report, None)
             if request and is_open:
@@ -98,31 +110,23 @@ class ChildWatch:
         if alike and alike.notice:
             alike.notice.show(alike.report.lines)
 
-    async def _examine(self, pid: int, found: parked.Parked, request: Request | None) -> Incident:
-        worker = self.lifecycle.worker
-        child = (
-            Child(pid, procfs.is_fork_of(pid, worker.pid), parent_threads=len(worker.users_threads()))
-            if worker
-            else None
-        )
-        incident = Incident("crash", signal=signal_name(found.signum), fault=found.fault, child=child or Child(pid))
-        incident.libraries = procfs.Maps.of(pid).libraries
+    async def _examine(self, steps: Examination, found: parked.Parked, request: Request | None) -> Incident:
+        incident, pid, child = steps.incident, steps.pid, Child(steps.pid)
+        if worker := self.lifecycle.worker:
+            child.forked, child.parent_threads = procfs.is_fork_of(pid, worker.pid), len(worker.users_threads())
+        incident.child = child
         incident.activity, incident.cell = ("cell", request.count) if request else ("idle", None)
-        incident.threads, gaps, _ = await self.inspector.threads_of(pid, ("passive", "native"), found.registers)
-        incident.gaps = gaps + found.gaps
-        if not any(thread.id == found.thread_id for thread in incident.threads):
-            incident.threads.append(Thread(found.thread_id))
+        await steps.read_stacks(("passive", "native"), [found.thread_id])
+        await steps.read_account()
         for thread in incident.threads:
-            thread.process, thread.culprit = pid, thread.id == found.thread_id
+            thread.process = pid
         self.relay.pump()
         self.inspector.annotate(incident.threads)
         if found.signum == signal.SIGABRT:  # other output may be any process's, and says nothing of a fault
             incident.last_words = found.abort_message.splitlines() or self.relay.native.tail.lines(10)
         files = [frame.file for thread in incident.threads for frame in thread.frames]
-        role = next((role for file in files for ending, role in _ROLES.items() if file.endswith(ending)), "")
-        assert incident.child
-        incident.child.role = role
-        incident.state = State("untouched", notes=[_POOL_WAITS] if role == "pool worker" else [])
+        child.role = next((role for file in files for ending, role in _ROLES.items() if file.endswith(ending)), "")
+        incident.state = State("untouched")
         return incident
 
     async def _release(self, pid: int, found: parked.Parked) -> None:

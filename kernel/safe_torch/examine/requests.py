@@ -1,0 +1,98 @@
+"""What an examiner can have any thread of an armed process do, by a signal: hold still, take the GIL, or copy it.
+
+Invariant: no Python runs in the failed process, and nothing in it is changed. The handler, in `requests.s`, makes a
+bare clone. Only the copy is repaired: its locks are freed, and Python goes on in a new thread, which has a stack, a
+malloc arena and a thread state that the failure never touched.
+"""
+
+import ctypes
+import enum
+import functools
+import mmap
+import os
+import platform
+import signal
+import struct
+from collections.abc import Callable
+
+from safe_torch.base import parking, procfs
+from safe_torch.base.linux import address_of, libc
+from safe_torch.examine import locks
+from safe_torch.forking import gil
+
+CODE = bytes.fromhex(
+    "000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000f30f1efa837e08b2"
+    "7401c3534889f3837b1801721c7708ff15b3ffffffeb12b838000000488b7b2031f60f054885c074228b7b1c5b85ff7406ff2599ffffffb8"
+    "270000000f0589c7be13000000ff258dffffff488b058effffff488b158fffffff4885c07413c70000000000488b0410483b0571ffffff75"
+    "ed488b2d78ffffff488b7d08488b7510488b55184889d9ff55004883c52048837d000075e389c785c07407b8e70000000f05b8220000000f"
+    "05ebf7"
+)
+_HANDLER_AT, _SIGNAL_CODE = 48, -78
+_QUEUE_SIGNAL, _CLONE_PARENT = 297, 0x8000
+_SECONDS_TO_BEGIN = 30  # a copy that has not begun its work by then ends itself
+
+
+class Action(enum.IntEnum):
+    HOLD, TAKE_GIL, COPY = range(3)
+
+
+class Request(ctypes.Structure):
+    """A siginfo, of which the system passes on the first 48 bytes."""
+
+    _fields_ = (
+        ("signum", ctypes.c_int64),
+        ("code", ctypes.c_int64),
+        ("examiner", ctypes.c_int32),
+        ("user", ctypes.c_uint32),
+        ("action", ctypes.c_int32),
+        ("seconds", ctypes.c_int32),
+        ("clone_flags", ctypes.c_int64),
+        ("address", ctypes.c_char * 8),  # where the examiner listens for the copy
+        ("unused", ctypes.c_char * 80),
+    )
+
+
+def is_heeded_by(pid: int) -> bool:
+    return procfs.is_caught(pid, parking.REQUEST)
+
+
+def send(pid: int, thread_id: int, action: Action, seconds: int, address: bytes = b"") -> None:
+    """Afterwards the thread sleeps for `seconds`. With none, it stops the whole process.
+
+    A copy is our own child if the process is, and otherwise that process's, so that user code never sees it.
+    """
+    status = procfs.stat(pid)
+    flags = signal.SIGCHLD | (_CLONE_PARENT if status and status.parent == os.getpid() else 0)
+    request = Request(parking.REQUEST, _SIGNAL_CODE, os.getpid(), os.getuid(), action, seconds, flags, address)
+    libc.syscall(*map(ctypes.c_long, (_QUEUE_SIGNAL, pid, thread_id, parking.REQUEST)), ctypes.byref(request))
+
+
+@functools.cache
+def handler(in_the_copy: Callable[[Request], None]) -> int | None:
+    """The address of the signal's handler. None where no copy can be made."""
+    found = gil.locate() if platform.machine() == "x86_64" and hasattr(libc, "gnu_get_libc_version") else None
+    if found is None:
+        return None
+    start_thread = ctypes.CFUNCTYPE(None, ctypes.POINTER(Request))(lambda request: in_the_copy(request.contents))
+    blocked = (ctypes.c_uint64 * 16)(~parking.bit(signal.SIGALRM))
+    free_gil, new_thread = ctypes.create_string_buffer(locks.free_gil()), ctypes.c_ulong()
+    calls: list[tuple[object, int, int, int]] = [
+        (libc.sigprocmask, signal.SIG_SETMASK, ctypes.addressof(blocked), 0),
+        *((libc.signal, signum, signal.SIG_DFL, 0) for signum in (*parking.FATAL, signal.SIGALRM)),
+        (libc.alarm, _SECONDS_TO_BEGIN, 0, 0),
+        *((libc.memset, lock, 0, locks.MUTEX_STATE_BYTES) for lock in locks.of_the_loader()),
+        (libc.memcpy, found.address + locks.GIL_STATE_AT, ctypes.addressof(free_gil), len(free_gil) - 1),
+        (libc.pthread_create, ctypes.addressof(new_thread), 0, address_of(start_thread)),
+    ]
+    words = [word for function, *arguments in calls for word in (address_of(function), *arguments)]
+    table = (ctypes.c_uint64 * (len(words) + 1))(*words)
+    functions = map(address_of, (ctypes.pythonapi.PyGILState_Ensure, libc.sleep, libc.kill))
+    header = struct.pack("6Q", *functions, *locks.ring_of_arenas(), ctypes.addressof(table))
+    page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    page.write(header + CODE[len(header) :])
+    start = ctypes.addressof(ctypes.c_char.from_buffer(page))
+    if libc.mprotect(ctypes.c_void_p(start), mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
+        return None  # a security policy forbids executable memory
+    # Never freed, for a crash may come while Python is shutting down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((page, table, start_thread, blocked, free_gil, new_thread)))
+    return start + _HANDLER_AT
