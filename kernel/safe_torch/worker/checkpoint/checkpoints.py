@@ -13,17 +13,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType
-from typing import Any
+from types import FrameType, FunctionType, TracebackType
+from typing import TYPE_CHECKING, Any
 
 import safe_torch
+from safe_torch.base.errors import log_error, logged
 from safe_torch.protocol.checkpoints import InsideCell, Moment, Progress, SeekCheckpoint
-from safe_torch.worker.checkpoint import moments, running_cell
-from safe_torch.worker.checkpoint.leaving import Departure
-from safe_torch.worker.checkpoint.loops import loops_of
-from safe_torch.worker.checkpoint.tripwire import MainThreadCall, tripwire
+from safe_torch.worker.checkpoint import moments, progress, running_cell, trainers
+from safe_torch.worker.checkpoint.bytecode import loops_of
+from safe_torch.worker.checkpoint.tripwire import MainThreadCall, RecursionRoom, tripwire
 from safe_torch.worker.deferral import signal_handlers_deferred
 from safe_torch.worker.kernel.output import OutputWriter
+
+if TYPE_CHECKING:
+    from safe_torch.worker.checkpoint.leaving import Departure
 
 _DYNAMO = "torch._dynamo.eval_frame"
 
@@ -34,8 +37,10 @@ Take = Callable[[InsideCell, Callable[[], list[tuple[str, int]]]], bool]
 class Checkpoints:
     def __init__(self, shell: Any, loop: asyncio.AbstractEventLoop, writer: OutputWriter, take: Take) -> None:
         self._shell, self._loop, self._writer, self._take_snapshot = shell, loop, writer, take
-        self._wire = tripwire(self._on_trip)
-        self._look_soon = MainThreadCall(self._look)
+        self._room = RecursionRoom()
+        self._wire = tripwire(self._on_trip, self._room)
+        self._look_soon = MainThreadCall(self._look, self._room)
+        self._read_progress: Callable[[], Progress] = Progress
         self._cell: running_cell.RunningCell | None = None
         self._search = SeekCheckpoint(grace=1.0, timeout=30.0)
         self._reach, self._was_anywhere, self._is_due = 0, False, False
@@ -44,11 +49,14 @@ class Checkpoints:
         self.departure: Departure | None = None
         self.after_leaving: Callable[[], object] | None = None  # what a copy does in place of becoming the kernel
         self.rescued_frames: list[FrameType] = []  # of the latest rescue, innermost first
+        self.rescued_traceback: TracebackType | None = None  # the same, with the lines at which they stood
         self.leaving_notes: list[str] = []  # what the latest rescue left open or set back
         safe_torch._take_checkpoint = self._on_request
 
     def progress(self) -> Progress:
         """Only in a snapshot."""
+        with logged("reading how far a checkpoint's loops had come"):
+            return self._read_progress()
         return Progress()
 
     @property
@@ -57,8 +65,7 @@ class Checkpoints:
 
     @property
     def can_unwind_cell(self) -> bool:
-        """Whether an exception raised now would leave it."""
-        return self.is_in_cell and bool(running_cell.runners(sys._getframe()))
+        return self.is_in_cell
 
     @property
     def cell_awaits(self) -> bool:
@@ -67,6 +74,7 @@ class Checkpoints:
     async def finish_leaving(self) -> None:
         if self.departure:
             await self.departure.finish()
+            self.rescued_frames, self.rescued_traceback = self.departure.frames, self.departure.traceback
         self.departure, self._writer.is_muted = None, False
 
     @contextlib.contextmanager
@@ -83,17 +91,18 @@ class Checkpoints:
         if self._cell is None or threading.current_thread() is not threading.main_thread():
             return
         self._reach, self._was_anywhere = 0, False
-        self._cell.note_statement()
-        if self._is_due and not self._cell.stack_at(frame := sys._getframe(1)):  # not a cell that a magic runs
-            with _unobtrusively():
-                self._take("statement", frame, is_inside=True)
+        is_outermost = not running_cell.runners(frame := sys._getframe(1))  # not of a cell that a magic runs
+        begins_a_line = self._cell.note_statement(place) if is_outermost else False
+        if self._is_due and is_outermost and (begins_a_line or place is None):
+            with self._unobtrusively():
+                self._take("statement", frame, place=place)
 
     def seek(self, search: SeekCheckpoint) -> None:
         """On the agent's thread."""
         # A request that comes just after a checkpoint was sent before the supervisor had heard of it.
         if (cell := self._cell) and time.monotonic() - self._last_taken > search.grace:
             self._search, self._is_due = search, True
-            _hide_from_dynamo(Checkpoints, MainThreadCall, type(self._wire))
+            _hide_from_dynamo(Checkpoints, MainThreadCall, RecursionRoom, type(self._wire))
             self._look_soon.request()
             if cell.awaits:
                 self._loop.call_soon_threadsafe(int)
@@ -104,15 +113,16 @@ class Checkpoints:
         if threading.current_thread() is not threading.main_thread():
             self._is_due = True
             self._look_soon.request()
-        elif self._cell.stack_at(frame := sys._getframe(2)):
-            with _unobtrusively():
-                self._take("asked", frame, is_inside=True)
+            return
+        with self._room, self._unobtrusively():
+            if self._cell.stack_at(frame := sys._getframe(2)):
+                self._take("asked", frame)
 
     def _look(self, frame: FrameType) -> None:
         cell = self._cell
         if cell is None or not self._is_due or self.departure or os.getpid() != self._writer.owner:
             return
-        with _unobtrusively():
+        with self._unobtrusively():
             if running_cell.is_delicate(stack := cell.stack_at(frame)) or not (stack or cell.awaits):
                 return
             waited = time.monotonic() - self._watched_since if self._watched else 0.0
@@ -120,7 +130,7 @@ class Checkpoints:
             if self._reach < moments.WIDEST_REACH or waited < timeout:
                 self._watch(cell, frame, widen=waited > self._search.grace)
             elif stack or asyncio.current_task(self._loop) is None:
-                self._take("anywhere", frame, is_inside=bool(stack))
+                self._take("anywhere", frame)
 
     def _watch(self, cell: running_cell.RunningCell, frame: FrameType, widen: bool) -> None:
         stacks = cell.stacks(frame)
@@ -133,46 +143,83 @@ class Checkpoints:
             self._watched_since = time.monotonic()
         if (reach, found) != (self._reach, self._watched):
             self._reach, self._watched = reach, found
-            self._wire.set(found.loop_tops, found.steps, (each for stack in stacks for each in stack))
+            self._wire.set(found.loop_tops, found.returns, (each for stack in stacks for each in stack))
 
     def _on_trip(self, frame: FrameType, loop_top: int | None) -> None:
-        cell = self._cell
-        if os.getpid() != self._writer.owner:
-            self._rest()
-        elif cell and threading.current_thread() is threading.main_thread():
-            with _unobtrusively():
-                stack = cell.stack_at(frame)
-                if not stack or running_cell.is_delicate(stack):
-                    return
-                if loop_top is not None:
-                    line = next(loop.line for loop in loops_of(frame.f_code) if loop.top == loop_top)
-                    self._take("loop", frame, is_inside=True, line=line)
-                elif moments.is_whole_step(self._reach, stack, cell.is_notebook_code):
-                    self._take("step", frame, is_inside=True)
+        with self._room:
+            cell = self._cell
+            if os.getpid() != self._writer.owner:
+                self._rest()
+            elif cell and threading.current_thread() is threading.main_thread():
+                with self._unobtrusively():
+                    self._take_if_whole(cell, frame, loop_top)
+
+    def _take_if_whole(self, cell: running_cell.RunningCell, frame: FrameType, loop_top: int | None) -> None:
+        stack = cell.stack_at(frame)
+        if not stack or running_cell.is_delicate(stack):
+            return
+        if loop_top is not None:
+            line = next(loop.line for loop in loops_of(frame.f_code) if loop.top == loop_top)
+            self._take("loop", frame, (frame.f_code.co_filename, line), loop_top)
+        elif moment := moments.at_return(self._reach, stack, cell.is_notebook_code):
+            self._take(moment, frame)
 
     def _rest(self) -> None:
         self._watched, self._is_due = None, False
         self._wire.clear()
 
-    def _take(self, moment: Moment, frame: FrameType, is_inside: bool, line: int | None = None) -> None:
+    def _take(
+        self, moment: Moment, frame: FrameType, place: tuple[str, int] | None = None, loop_top: int | None = None
+    ) -> None:
         cell, searching = self._cell, self._wire.seconds_spent if self._watched else 0.0
         self._rest()
         if cell is None or self.departure:
             return
-        stacks = cell.stacks(frame)
-        notebook = list(filter(cell.is_notebook_code, (cell.stack_at(frame) or stacks[0]) if stacks else []))
-        place = (notebook[-1].f_code.co_filename, line or notebook[-1].f_lineno) if notebook else None
+        running = cell.stack_at(frame)
+        stack = running or next(iter(cell.stacks(frame)), [])
+        notebook = list(filter(cell.is_notebook_code, stack))
+        if notebook and not place:
+            place = notebook[-1].f_code.co_filename, notebook[-1].f_lineno
         self._was_anywhere, self._last_taken = moment == "anywhere", math.inf
-        has_taken_over = self._take_snapshot(
-            InsideCell(moment, place, searching), functools.partial(moments.counters, notebook)
-        )
-        self._last_taken = time.monotonic()
+        called_checkpoint = moment == "asked" and notebook[-1:] == [frame]
+        self._read_progress = functools.partial(self._progress_of, stack, notebook, loop_top, called_checkpoint)
+        try:
+            has_taken_over = self._take_snapshot(InsideCell(moment, place, searching), list)
+        finally:
+            self._read_progress, self._last_taken = Progress, time.monotonic()
         if has_taken_over:
-            self._writer.is_muted = True  # the cell's request was answered long ago
-            self.departure = Departure(self._shell, stacks, cell.tasks())
-            if self.after_leaving:
-                self.departure.end_with(self.after_leaving)
-            self.departure.begin(frame if is_inside else None)
+            self._leave(cell, frame, is_inside=bool(running) or moment == "statement")
+
+    def _leave(self, cell: running_cell.RunningCell, frame: FrameType, is_inside: bool) -> None:
+        self._writer.is_muted = True  # the cell's request was answered long ago
+        try:
+            from safe_torch.worker.checkpoint.leaving import Departure
+
+            self.departure = Departure(self._shell, cell, frame, self._room)
+            self.leaving_notes = self.departure.notes
+            self.departure.begin(frame if is_inside else None, self.after_leaving)
+        except Exception as error:  # it must reach none of the cell's handlers, and the cell must not go on
+            log_error("leaving a rescued cell", error)
+            os._exit(1)
+
+    def _progress_of(
+        self, stack: list[FrameType], notebook: list[FrameType], loop_top: int | None, called_checkpoint: bool
+    ) -> Progress:
+        found = progress.read(notebook, loop_top, called_checkpoint)
+        if (training := trainers.training_in(stack)) and (code := training.resume_code(self._shell.user_ns, notebook)):
+            return Progress(found.counters, "These lines save the trainer as it is now, and resume it:", code)
+        return found
+
+    @contextlib.contextmanager
+    def _unobtrusively(self) -> Iterator[None]:
+        set_hook = getattr(sys.modules.get(_DYNAMO), "set_eval_frame", lambda _: None)
+        hook = set_hook(None)
+        try:
+            with signal_handlers_deferred(), logged("seeking a checkpoint"):
+                yield
+        finally:
+            if not self.departure:
+                set_hook(hook)
 
 
 def _hide_from_dynamo(*classes: type) -> None:
@@ -180,14 +227,3 @@ def _hide_from_dynamo(*classes: type) -> None:
     if skip_code := getattr(sys.modules.get(_DYNAMO), "skip_code", None):
         for method in (each for owner in classes for each in vars(owner).values() if isinstance(each, FunctionType)):
             skip_code(method.__code__)
-
-
-@contextlib.contextmanager
-def _unobtrusively() -> Iterator[None]:
-    set_hook = getattr(sys.modules.get(_DYNAMO), "set_eval_frame", lambda _: None)
-    hook = set_hook(None)
-    try:
-        with signal_handlers_deferred():
-            yield
-    finally:
-        set_hook(hook)

@@ -9,20 +9,26 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from safe_torch.worker.checkpoint.loops import loops_of
+from safe_torch.protocol.checkpoints import Moment
+from safe_torch.worker.checkpoint.bytecode import loops_of
+from safe_torch.worker.checkpoint.trainers import training_in
 
 WIDEST_REACH = 3  # any loop, and any optimizer step
 
 
 class Moments(NamedTuple):
     loop_tops: dict[CodeType, set[int]]
-    steps: set[CodeType]
+    returns: set[CodeType]  # of an optimizer's step, or a trainer's
 
 
 def within(reach: int, stacks: list[list[FrameType]], is_notebook_code: Callable[[FrameType], bool]) -> Moments:
     tops: dict[CodeType, set[int]] = {}
+    returns = _optimizer_steps() if reach else set()
     for stack in stacks:
         depth = 0
+        if training := training_in(stack):  # a loop that it calls is one part of its step
+            stack = stack[: stack.index(training.frame)]
+            returns = training.returns_to_watch(reach)
         for frame in filter(is_notebook_code, stack):
             loops = loops_of(frame.f_code)
             for loop in loops:
@@ -30,7 +36,7 @@ def within(reach: int, stacks: list[list[FrameType]], is_notebook_code: Callable
                 if depth + round_it <= reach or reach == WIDEST_REACH:
                     tops.setdefault(frame.f_code, set()).add(loop.top)
             depth += sum(1 for loop in loops if loop.holds(frame.f_lasti))
-    return Moments(tops, _optimizer_steps() if reach else set())
+    return Moments(tops, returns)
 
 
 def _optimizer_steps() -> set[CodeType]:
@@ -44,23 +50,13 @@ def _optimizer_steps() -> set[CodeType]:
     return {step.__code__ for step in steps if step and getattr(step, "hooked", False) and hasattr(step, "__code__")}
 
 
-def is_whole_step(reach: int, stack: list[FrameType], is_notebook_code: Callable[[FrameType], bool]) -> bool:
-    """Given the stack of a step that is returning. A notebook's own loop has more to do after its step."""
+def at_return(reach: int, stack: list[FrameType], is_notebook_code: Callable[[FrameType], bool]) -> Moment | None:
+    """Given the stack of a watched function that is returning. A notebook's own loop has more to do after its step."""
     *outer, step = stack
+    if training := training_in(stack):
+        is_whole = step.f_code in training.returns_to_watch(reach) and training.trainer.is_whole(step)
+        return "trainer" if is_whole else None
     if any(frame.f_code is step.f_code for frame in outer):  # one optimizer wraps another
-        return False
+        return None
     callers = [frame for frame in outer if not str(frame.f_globals.get("__name__")).startswith("torch.")]
-    return reach == WIDEST_REACH or not (callers and is_notebook_code(callers[-1]))
-
-
-def counters(stack: list[FrameType]) -> list[tuple[str, int]]:
-    """The whole numbers that the enclosing `for` loops assign. Only in a snapshot: before Python 3.13, reading a
-    function's locals keeps their values alive."""
-    found = []
-    for frame in stack:
-        for loop in sorted(loops_of(frame.f_code)):
-            for name in loop.names if loop.holds(frame.f_lasti) else ():
-                value = frame.f_locals.get(name, frame.f_globals.get(name))
-                if type(value) is int and value.bit_length() < 64 and not name.startswith("_"):
-                    found.append((name, value))
-    return found[:4]
+    return "step" if reach == WIDEST_REACH or not (callers and is_notebook_code(callers[-1])) else None
