@@ -97,7 +97,8 @@ def stack_shapes(code: CodeType) -> dict[int, StackShape]:
         if offset in shapes:
             continue
         each = by_offset[offset]
-        iterators = tuple(pair for pair in iterators if pair[1] < depth and pair[0] != offset)
+        untouched = depth - (each.argval if each.opname == "SWAP" else 0)  # as when a `return` leaves a loop
+        iterators = tuple(pair for pair in iterators if pair[1] < untouched and pair[0] != offset)
         if each.opname == "FOR_ITER":
             iterators += ((offset, depth - 1),)
         shapes[offset] = StackShape(depth, iterators)

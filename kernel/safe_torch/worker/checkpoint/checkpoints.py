@@ -6,6 +6,7 @@ main thread, we look at the cell's stack again, and widen the search if the last
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import math
 import os
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 _DYNAMO = "torch._dynamo.eval_frame"
 
 # Returns True in a copy of the checkpoint that has become the worker.
-Take = Callable[[InsideCell, Callable[[], list[tuple[str, int]]]], bool]
+Take = Callable[[InsideCell], bool]
 
 
 class Checkpoints:
@@ -51,6 +52,7 @@ class Checkpoints:
         self.rescued_frames: list[FrameType] = []  # of the latest rescue, innermost first
         self.rescued_traceback: TracebackType | None = None  # the same, with the lines at which they stood
         self.leaving_notes: list[str] = []  # what the latest rescue left open or set back
+        self._context_changes: dict[contextvars.ContextVar[Any], object] = {}  # of a rescued cell, for the next
         safe_torch._take_checkpoint = self._on_request
 
     def progress(self) -> Progress:
@@ -75,10 +77,13 @@ class Checkpoints:
         if self.departure:
             await self.departure.finish()
             self.rescued_frames, self.rescued_traceback = self.departure.frames, self.departure.traceback
+            self._context_changes = self.departure.context_changes
         self.departure, self._writer.is_muted = None, False
 
     @contextlib.contextmanager
     def cell_running(self) -> Iterator[None]:
+        while self._context_changes:
+            contextvars.ContextVar.set(*self._context_changes.popitem())
         self._cell, self._last_taken = running_cell.RunningCell(self._shell, self._loop), time.monotonic()
         try:
             yield
@@ -184,7 +189,10 @@ class Checkpoints:
         called_checkpoint = moment == "asked" and notebook[-1:] == [frame]
         self._read_progress = functools.partial(self._progress_of, stack, notebook, loop_top, called_checkpoint)
         try:
-            has_taken_over = self._take_snapshot(InsideCell(moment, place, searching), list)
+            # A kernel that starts here inherits the context, which must not hold what `np.errstate` and the like set.
+            has_taken_over = cell.surroundings.context.copy().run(
+                self._take_snapshot, InsideCell(moment, place, searching)
+            )
         finally:
             self._read_progress, self._last_taken = Progress, time.monotonic()
         if has_taken_over:

@@ -10,6 +10,7 @@ again, just as if that handler's first instruction had failed. So every handler 
 
 import asyncio
 import contextlib
+import contextvars
 import ctypes
 import gc
 import itertools
@@ -51,6 +52,7 @@ class Departure:
         for each in self.frames:
             self.traceback = TracebackType(self.traceback, each, each.f_lasti, each.f_lineno or 0)
         self.notes: list[str] = []
+        self.context_changes: dict[contextvars.ContextVar[Any], object] = {}  # that outlasted the statement's blocks
         self._blocks = blocks.Blocks(cell.is_notebook_code, self._watch)
         self._watched: set[FrameType] = set()
         self._in_new_handler: set[FrameType] = set()
@@ -155,6 +157,7 @@ class Departure:
         if running_cell.runners(caller := sys._getframe(1)) == [caller]:  # else a magic's inner cell has ended
             if self._last_act:
                 self._conclude()
+            self.context_changes = self._cell.surroundings.context_changes()
             self._restore_surroundings()  # before the kernel flushes a stream that is not its own
 
     async def finish(self) -> None:
@@ -179,7 +182,7 @@ class Departure:
             self._last_act()
 
     def _restore_surroundings(self) -> None:
-        if self._stacks and self._cell.surroundings:
+        if self._stacks:
             skipped_clean_up = self._blocks.has_refused_any or _COULD_NOT_UNWIND in self.notes
             self._set_back |= dict.fromkeys(self._cell.surroundings.restore(skipped_clean_up))
 
@@ -187,7 +190,8 @@ class Departure:
     def _keep_what_was_dropped(objects: list[object], counts: list[int]) -> None:
         """A frame keeps its locals. It does not keep a `for` loop's generator or a `with` block's manager, nor does
         native code its arguments. They are among the objects that have lost a reference."""
-        keep_for_ever(list(itertools.compress(objects, map(operator.lt, map(sys.getrefcount, objects), counts))))
+        has_lost_one = list(map(operator.lt, map(sys.getrefcount, objects), counts))
+        keep_for_ever(list(itertools.compress(objects, has_lost_one)))
 
 
 class _TracesWhenDropped:

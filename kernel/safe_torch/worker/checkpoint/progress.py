@@ -114,7 +114,7 @@ def _position(iterator: Any, names: tuple[str, ...]) -> Position | None:
         return Position(f"index {done - 1}", _AFTER_THE_LOOP if is_last else f"index {done}")
     if kind is zip and len(names) > 1:
         return _position(iterator.__reduce__()[1][0], names[:1])
-    if kind is GeneratorType and iterator.gi_frame and iterator.gi_frame.f_globals["__name__"].startswith("tqdm."):
+    if kind is GeneratorType and iterator.gi_frame and iterator.gi_frame.f_globals.get("__package__") == "tqdm":
         # A progress bar passes each item straight on, so its own loop's iterator tells.
         inner = _open_loops(iterator.gi_frame)
         return _position(inner[0][1], names) if inner else None

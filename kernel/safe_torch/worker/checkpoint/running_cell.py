@@ -26,7 +26,7 @@ class RunningCell:
         self._own_task: asyncio.Task[Any] | None = None
         self._older_tasks: set[asyncio.Task[Any]] = set()
         self._place: tuple[str, int] | None = None
-        self.surroundings: Surroundings | None = None  # before the present statement
+        self.surroundings = Surroundings()  # before the present statement
 
     @property
     def awaits(self) -> bool:

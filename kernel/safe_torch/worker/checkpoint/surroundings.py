@@ -4,6 +4,7 @@ A rescue skips the user's own clean-up, whose work this may have been. No `with`
 how things stood before the statement is how that clean-up would have left them.
 """
 
+import contextvars
 import ctypes
 import os
 import sys
@@ -30,6 +31,11 @@ class Surroundings:
         self._streams = sys.stdin, sys.stdout, sys.stderr
         self._folder = _working_folder()
         self._modes = _torch_modes()
+        self.context = contextvars.copy_context()
+
+    def context_changes(self) -> dict[contextvars.ContextVar[Any], object]:
+        now = contextvars.copy_context().items()
+        return {key: value for key, value in now if key not in self.context or self.context[key] is not value}
 
     def restore(self, skipped_clean_up: bool) -> list[str]:
         """Returns what had changed. With no clean-up skipped, a stream or a folder was meant to last."""

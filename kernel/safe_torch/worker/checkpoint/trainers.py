@@ -54,7 +54,9 @@ def training_in(stack: list[FrameType]) -> Training | None:
 def _trainings(stack: list[FrameType]) -> Iterator[Training]:
     for frame in stack:
         for trainer in _TRAINERS:
-            if frame.f_code.co_qualname == trainer.entry and frame.f_globals["__name__"].endswith(trainer.module):
+            if frame.f_code.co_qualname == trainer.entry and str(frame.f_globals.get("__name__")).endswith(
+                trainer.module
+            ):
                 yield Training(trainer, frame)
 
 
