@@ -45,7 +45,7 @@ CELLS = {
     "folder": ("with tempfile.TemporaryDirectory(dir=FOLDER) as path:\n    open(path + '/best.pt', 'w').close(); fail()",
                "`with TemporaryDirectory`"),
     "archive": ("with zipfile.ZipFile(FOLDER + '/a.zip', 'w') as z: z.writestr('a', 'b'); z.fp.flush(); fail()", "ZipFile"),
-    "file": ("with open(FOLDER + '/log', 'w') as log: log.write('older'); fail()", "`with open('log')`"),
+    "file": ("with open(FOLDER + '/model.pt', 'r+b') as log: log.write(b'older'); fail()", "open('model.pt')"),
     "generator": ("for _ in batches(): fail()", ""),
     "held by native code": ("list(map(lambda _: fail(), batches()))", ""),
     "locals": ("def run():\n    kept, other = Saver(), set(); weakref.finalize(other, harm).atexit = False; fail()\nrun()", ""),

@@ -6,12 +6,13 @@ import pytest
 
 from driver import SEGFAULT, eventually
 
-# `saved()` is the handshake: it is true once the supervisor has a child that it did not have when the cell began.
+# `saved()` is the handshake: it is true once the supervisor has a checkpoint that it did not have when the cell began.
 SETUP = """
 import asyncio, os, safe_torch, sys, time
-from safe_torch.base.procfs import children
-def begin(): global newest; newest = max(children(os.getppid()))
-def saved(): return max(children(os.getppid())) > newest
+from safe_torch.base.procfs import children, read
+def checkpoints(): return {n for n in children(os.getppid()) if read(f'/proc/{n}/comm') == 'checkpoint\\n'}
+def begin(): global older; older = checkpoints()
+def saved(): return bool(checkpoints() - older)
 get_ipython().events.register('pre_run_cell', lambda _: begin())
 first = second = 0
 """
@@ -42,13 +43,14 @@ def nb(open_notebook, tmp_path):
 )
 def test_progress_is_offered_and_comes_back_between_two_passes(nb, ending, word):
     state = nb.run(LOOP + ending).state
-    assert "%safe rescue gives them as they were" in state and f"before the {word} (line 1, epoch = " in state
+    assert "%safe rescue gives them as they were" in state and f"before the {word} (line 1, after epoch = " in state
     assert "epoch =" not in str(nb.saved_reports()) and "%safe rescue" in str(nb.saved_reports())
     assert nb.value("first, second") == "(0, 0)" and "Checkpoint: %safe rescue" in nb.ok("%safe status").shown
     rescue = nb.ok("%safe rescue")
     assert "between two passes" in rescue.state and "effects of In[3], which ran since, were" in rescue.state
+    assert f"go on from epoch = {nb.value('first')}." in rescue.shown
     assert nb.value("first == second == epoch + 1 > 0, sys.gettrace()") == "(True, None)"
-    assert "no checkpoint" in nb.ok("%safe rescue").shown
+    assert "has been used" in nb.ok("%safe rescue").shown
     assert eventually(lambda: len(nb.family()) == 3)
 
 
@@ -64,16 +66,16 @@ def test_the_outer_loop_is_preferred_to_one_that_is_part_of_its_step(nb):
         "weights = [0] * 20\nwhile not saved():\n    for i in range(20): weights[i] += 1; time.sleep(0.001)\n"
         "    squares = [w * w for w in weights]"
     )
-    nb.ok("%safe rescue")
+    assert "go on by running the loop again" in nb.ok("%safe rescue").shown
     assert nb.value("set(squares) == {weights[0] ** 2} and len(set(weights))") == "1"
 
 
 def test_an_inner_loop_will_do_when_the_outer_one_does_not_come_round(nb):
     state = nb.crash("for fold in [7]:\n" + "".join(f"    {line}\n" for line in LOOP.splitlines())).state
-    assert "(line 2, fold = 7, epoch = " in state
+    assert "(line 2, fold = 7, after epoch = " in state
 
 
-def test_a_rescue_closes_blocks_runs_no_more_of_the_cell_and_leaves_its_frames(nb):
+def test_a_rescue_runs_no_more_of_the_cell_and_leaves_its_frames(nb):
     nb.ok("import contextlib; log = []\ndef note(word): log.append(word); return True")
     nb.crash(
         "def work():\n    losses = [1, 2]\n    try:\n        try: safe_torch.checkpoint()\n        except: pass\n"
@@ -83,7 +85,7 @@ def test_a_rescue_closes_blocks_runs_no_more_of_the_cell_and_leaves_its_frames(n
         "note('next statement')"
     )
     assert "where it called checkpoint()" in nb.ok("%safe rescue").state
-    assert nb.value("log") == "['finally']"
+    assert nb.value("log") == "[]"
     debugging = nb.send("%debug")
     for command in ("p losses", "q"):
         assert nb.wait_until(lambda: debugging.prompt is not None)
@@ -92,17 +94,11 @@ def test_a_rescue_closes_blocks_runs_no_more_of_the_cell_and_leaves_its_frames(n
     assert "[1, 2]" in nb.wait(debugging).text("stream").rpartition("work")[2]
 
 
-def test_a_bare_except_round_a_loop_does_not_let_it_go_on(nb):
-    nb.crash(
-        "passes = 0\ntry:\n    while not saved(): time.sleep(0.02)\nexcept: pass\nfinally: passes += 1\npasses += 10"
-    )
-    nb.ok("%safe rescue")
-    nb.crash(
-        "def run():\n    global passes\n    try:\n        while not saved(): time.sleep(0.02)\n"
-        "    except: pass\n    passes += 10\nrun()"
-    )
-    nb.ok("%safe rescue")
-    assert nb.value("passes") == "1"
+def test_between_statements_it_says_which_comes_next(nb):
+    nb.crash("first = 1; second = 1\n" + "any(saved() or time.sleep(0.3) for _ in range(2)); first += 1\n" * 9)
+    rescue = nb.ok("%safe rescue")
+    assert "between two of its statements" in rescue.state
+    assert f"go on from line {int(nb.value('first')) + 1}." in rescue.shown
 
 
 def test_with_no_whole_moment_one_is_taken_anywhere_and_says_so(nb):
@@ -157,6 +153,22 @@ def test_a_healthy_cell_notices_nothing_and_leaves_nothing(nb):
     assert "no checkpoint" in nb.ok("%safe rescue").shown
 
 
+def test_a_checkpoint_needs_none_of_the_cells_recursion_and_is_hidden_from_its_tracers(nb):
+    nb.ok(
+        "def room(n=0):\n    try: return room(n + 1)\n    except RecursionError: return n\n"
+        "def down(n, work): return down(n - 1, work) if n else work()\n"
+        "def wait():\n    while not saved(): time.sleep(0.02)\n"
+        "def spin():\n    end = time.monotonic() + 1\n    while time.monotonic() < end: time.sleep(0.02)\n"
+        "files = set(); note = lambda frame, *_: files.add(frame.f_code.co_filename)"
+    )
+    nb.ok("down(room() - 20, wait)")
+    nb.ok("down(room() - 4, spin)")
+    nb.ok(
+        "def run(): sys.settrace(note); sys.setprofile(note); wait(); sys.settrace(None); sys.setprofile(None)\nrun()"
+    )
+    assert nb.value("[os.path.basename(file) for file in files if 'safe_torch/' in file]") == "['procfs.py']"
+
+
 def test_stop_and_alarms_that_fall_in_a_checkpoint_are_not_lost(nb):
     nb.ok("import signal; from safe_torch.worker import fixups; keep = fixups.descriptors_to_keep")
     during = (
@@ -171,21 +183,22 @@ def test_stop_and_alarms_that_fall_in_a_checkpoint_are_not_lost(nb):
 
 def test_the_user_is_told_when_the_offer_goes(open_notebook):
     nb = open_notebook(checkpoint_seconds=0, memory_limit="700M")
-    assert "no checkpoint to rescue: no cell has failed" in nb.ok("import safe_torch, time\n%safe rescue").shown
-    assert "rescue" not in nb.crash().state and "checkpoints are turned off" in nb.ok("%safe rescue").shown
-    nb.crash("safe_torch.checkpoint()")
-    replacing = nb.ok("safe_torch.checkpoint(); time.sleep(0.2)").shown + nb.ok("%safe status").shown
-    assert "In[4] can no longer be rescued: a checkpoint of In[5]" in replacing and "Checkpoint:" not in replacing
+    nb.ok("import os, safe_torch")
+    assert "rescue" not in nb.run("os.kill(os.getpid(), 9)").state
+    assert "checkpoints are turned off" in nb.ok("%safe rescue").shown
     nb.crash("held = b'x' * (400 << 20); safe_torch.checkpoint()")
     growing = nb.send("mine = b'x' * (350 << 20); input()")
-    nb.wait_for_text(growing, "can no longer be rescued: its checkpoint was given up to stay within")
+    nb.wait_for_text(growing, "can no longer be rescued")
     assert nb.wait_until(lambda: growing.prompt is not None)
     nb.client.input("")
     assert nb.wait(growing).reply["status"] == "ok"
 
 
 def test_if_a_rescue_fails_the_present_kernel_stays(nb):
-    nb.crash("try: safe_torch.checkpoint()\nexcept BaseException: os.abort()")
+    nb.crash(
+        "from safe_torch.worker import fixups; fixups.apply, real = lambda *_, **__: os.abort(), fixups.apply\n"
+        "safe_torch.checkpoint()"
+    )
     nb.ok("first = 5")
     assert "The rescue failed: it crashed" in nb.ok("%safe rescue").shown and nb.value("first") == "5"
 
@@ -195,7 +208,7 @@ def test_after_heap_corruption_the_offer_warns(nb):
         "import ctypes; c = ctypes.CDLL(None); c.malloc.restype = ctypes.c_void_p; safe_torch.checkpoint()\n"
         "block = ctypes.c_void_p(c.malloc(24)); c.free(block); c.free(block)"
     )
-    assert "may hold the damage" in cell.state and "may hold the damage" in nb.ok("%safe rescue").state
+    assert "may be damaged" in cell.state and "may be damaged" in nb.ok("%safe rescue").state
 
 
 def test_the_function_does_nothing_in_a_script_or_a_child(nb):
@@ -203,22 +216,6 @@ def test_the_function_does_nothing_in_a_script_or_a_child(nb):
     assert nb.value(f"import subprocess; subprocess.check_output([sys.executable, '-c', {script!r}])") == "b'[]\\n'"
     forking = "import multiprocessing as mp; child = mp.get_context('fork').Process(target=safe_torch.checkpoint)"
     assert "rescue" not in nb.crash(f"{forking}; child.start(); child.join(); assert child.exitcode == 0").state
-
-
-def test_a_rescue_closes_every_with_block(nb):
-    nb.ok("log = []\nclass Block(int):\n    def __enter__(self): pass\n    def __exit__(self, *_): log.append(self)")
-    nb.run(f"with Block(1):\n    with Block(2), Block(3):\n        safe_torch.checkpoint()\n        {SEGFAULT}")
-    nb.ok("%safe rescue")
-    assert nb.value("log") == "[3, 2, 1]"
-
-
-def test_a_rescue_waits_for_a_finally_clause_that_is_at_work(open_notebook):
-    nb = open_notebook(recovery_seconds=1.5)
-    nb.ok("import safe_torch, time\ndef save():\n    end = time.time() + 2.5\n    while time.time() < end: pass")
-    nb.run(f"try:\n    safe_torch.checkpoint()\n    {SEGFAULT}\nfinally:\n    save(); is_saved = True")
-    assert "where it called checkpoint()" in nb.ok("%safe rescue").state and nb.value("is_saved") == "True"
-    nb.run(f"try:\n    safe_torch.checkpoint()\n    {SEGFAULT}\nfinally:\n    time.sleep(600)")
-    assert "The rescue failed: it made no progress" in nb.ok("%safe rescue").shown
 
 
 def test_a_rescue_does_not_end_a_cell_in_a_subshell(nb):
@@ -237,11 +234,11 @@ def test_a_lost_checkpoint_is_the_reason_for_having_none(open_notebook):
     nb = open_notebook(checkpoint_seconds=600)
     nb.ok(SETUP)
     nb.snapshot()
-    nb.crash(
-        "begin(); safe_torch.checkpoint(); time.sleep(0.5); os.kill(max(children(os.getppid())), 9)\n"
-        "while saved(): time.sleep(0.01)"
+    nb.run(
+        "safe_torch.checkpoint(); time.sleep(0.5); os.kill(max(checkpoints()), 9)\n"
+        "while saved(): time.sleep(0.01)\nos.kill(os.getpid(), 9)"
     )
-    assert "had none when it failed: the snapshot process was killed" in nb.ok("%safe rescue").shown
+    assert "there is no checkpoint (the snapshot process was killed)" in nb.ok("%safe rescue").shown
 
 
 def test_a_rescue_does_not_run_an_executors_queue(nb):
@@ -254,20 +251,21 @@ def test_a_rescue_does_not_run_an_executors_queue(nb):
     assert nb.value("futures[0].result(), type(futures[2].exception()).__name__") == "(1, 'BrokenExecutor')"
 
 
-def test_a_rescue_names_the_files_that_are_newer_and_those_that_it_wrote(nb):
+def test_a_rescue_names_the_files_that_are_newer(nb):
     nb.run(
         f"try:\n    safe_torch.checkpoint(); open('best.pt', 'w').close()\n    {SEGFAULT}\n"
         "finally:\n    open('last.pt', 'w').close()"
     )
     state = nb.ok("%safe rescue").state
-    assert "are not set back: best.pt" in state and "blocks ended: last.pt" in state
+    assert "are not set back: best.pt" in state and not (nb.folder / "last.pt").exists()
 
 
-def test_a_rescue_names_its_own_cell_only_if_that_ran_other_code(nb):
+def test_a_rescue_names_the_cells_that_it_discards(nb):
     nb.crash("safe_torch.checkpoint()")
     assert "discarded" not in nb.ok("# go back\n%safe rescue").state
     nb.crash("safe_torch.checkpoint()")
-    assert "effects of In[5], which ran since" in nb.ok("first = 7\n%safe rescue").state
+    nb.ok("first = 7")
+    assert "effects of In[5], which ran since" in nb.ok("%safe rescue").state
 
 
 def test_a_leaking_cell_keeps_a_checkpoint_that_leaves_room_for_its_rescue(open_notebook):
