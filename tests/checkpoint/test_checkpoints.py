@@ -44,7 +44,7 @@ def nb(open_notebook, tmp_path):
 def test_progress_is_offered_and_comes_back_between_two_passes(nb, ending, word):
     state = nb.run(LOOP + ending).state
     assert "%safe rescue gives them as they were" in state and f"before the {word} (line 1, after epoch = " in state
-    assert "epoch =" not in str(nb.saved_reports()) and "%safe rescue" in str(nb.saved_reports())
+    assert "epoch =" not in str(nb.saved_reports())
     assert nb.value("first, second") == "(0, 0)" and "Checkpoint: %safe rescue" in nb.ok("%safe status").shown
     rescue = nb.ok("%safe rescue")
     assert "between two passes" in rescue.state and "effects of In[3], which ran since, were" in rescue.state

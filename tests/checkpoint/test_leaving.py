@@ -42,15 +42,18 @@ CELLS = {
     "decorator": ("saving()(fail)()", "Not run"),
     "stack": ("with contextlib.ExitStack() as stack:\n    stack.callback(os.remove, FOLDER + '/model.pt')\n"
               "    stack.enter_context(saving()); fail()", "`with ExitStack`"),
-    "folder": ("with tempfile.TemporaryDirectory(dir=FOLDER) as path:\n    open(path + '/best.pt', 'w').close(); fail()",
+    "folder": ("with tempfile.TemporaryDirectory(dir=FOLDER) as to:\n    open(to + '/best.pt', 'w').close(); fail()",
                "`with TemporaryDirectory`"),
-    "archive": ("with zipfile.ZipFile(FOLDER + '/a.zip', 'w') as z: z.writestr('a', 'b'); z.fp.flush(); fail()", "ZipFile"),
+    "archive": ("with zipfile.ZipFile(FOLDER + '/a.zip', 'w') as z: z.writestr('a', 'b'); z.fp.flush(); fail()",
+                "`with ZipFile`"),
     "file": ("with open(FOLDER + '/model.pt', 'r+b') as log: log.write(b'older'); fail()", "open('model.pt')"),
     "generator": ("for _ in batches(): fail()", ""),
     "held by native code": ("list(map(lambda _: fail(), batches()))", ""),
-    "locals": ("def run():\n    kept, other = Saver(), set(); weakref.finalize(other, harm).atexit = False; fail()\nrun()", ""),
+    "locals": ("def run():\n    kept, other = Saver(), set()\n"
+               "    weakref.finalize(other, harm).atexit = False; fail()\nrun()", ""),
     "swallowed": ("def compare(*_):\n    'calls' in vars(compare) and harm(); compare.calls = 1; fail()\n"
-                  "ctypes.CDLL(None).qsort(ctypes.create_string_buffer(9), 9, 1, ctypes.CFUNCTYPE(ctypes.c_int)(compare))\n", ""),
+                  "items = ctypes.create_string_buffer(9)\n"
+                  "ctypes.CDLL(None).qsort(items, 9, 1, ctypes.CFUNCTYPE(ctypes.c_int)(compare))\n", ""),
     "magic": ("%%capture\n%time saving()(fail)()\nharm()", "Not run"),
     "tasks": ("task = asyncio.create_task(worker()); task.add_done_callback(harm); await asyncio.sleep(0)\n"
               "try: fail()\nfinally: await asyncio.sleep(0); harm()", "`finally` in stream()"),
@@ -95,9 +98,7 @@ def test_what_a_block_set_in_the_process_is_set_back(shared, tmp_path):
     shared.ok(
         f"FOLDER = {str(tmp_path)!r}; import decimal, numpy as np, warnings; locks = threading.Lock(), asyncio.Lock()"
     )
-    probe = (
-        "print(os.getcwd(), np.geterr(), decimal.getcontext().prec, warnings.filters[0], [k.locked() for k in locks])"
-    )
+    probe = "print(os.getcwd(), np.geterr(), decimal.getcontext().prec, warnings.filters[0], locks)"
     before = shared.ok(probe).shown
     state = rescue(
         shared,

@@ -64,8 +64,10 @@ def test_the_next_pass_comes_from_the_iterator(loop, when, this, following, wrap
 
 def test_outer_loops_are_under_way_through_blocks_and_calls():
     found = progress_at(
-        "import contextlib\ndef fit():\n    for epoch in range(5):\n        epoch *= 100\n        if epoch == 200: here()\n"
-        "with contextlib.nullcontext():\n    try: 1 / 0\n    except ZeroDivisionError:\n        for warm in range(2): pass\n"
+        "import contextlib\ndef fit():\n    for epoch in range(5):\n"
+        "        epoch *= 100\n        if epoch == 200: here()\n"
+        "with contextlib.nullcontext():\n    try: 1 / 0\n    except ZeroDivisionError:\n"
+        "        for warm in range(2): pass\n"
         "    for fold in range(3):\n        if fold == 1: [0, fit()]"
     )
     assert found.counters == ["fold = 1", "after epoch = 2"]
