@@ -96,8 +96,7 @@ def test_a_rescue_touches_no_file_and_names_what_it_skipped(shared, tmp_path, ce
 
 def test_what_a_block_set_in_the_process_is_set_back(shared, tmp_path):
     shared.ok(
-        f"FOLDER = {str(tmp_path)!r}; import decimal, numpy as np, warnings\n"
-        "locks = threading.Lock(), asyncio.Lock()"
+        f"FOLDER = {str(tmp_path)!r}; import decimal, numpy as np, warnings\nlocks = threading.Lock(), asyncio.Lock()"
     )
     probe = "print(os.getcwd(), np.geterr(), decimal.getcontext().prec, warnings.filters[0], locks)"
     before = shared.ok(probe).shown

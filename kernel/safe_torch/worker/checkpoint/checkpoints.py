@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any
 
 import safe_torch
 from safe_torch.base.errors import log_error, logged
+from safe_torch.forking.deferral import signal_handlers_deferred
 from safe_torch.protocol.checkpoints import InsideCell, Moment, Progress, SeekCheckpoint
 from safe_torch.worker.checkpoint import moments, progress, running_cell, trainers
 from safe_torch.worker.checkpoint.bytecode import loops_of
 from safe_torch.worker.checkpoint.tripwire import MainThreadCall, RecursionRoom, tripwire
-from safe_torch.worker.deferral import signal_handlers_deferred
 from safe_torch.worker.kernel.output import OutputWriter
 
 if TYPE_CHECKING:
