@@ -102,7 +102,8 @@ def test_what_a_block_set_in_the_process_is_set_back(shared, tmp_path):
     before = shared.ok(probe).shown
     state = rescue(
         shared,
-        "async with locks[1]:\n  with (contextlib.chdir(FOLDER), np.errstate(all='raise'), decimal.localcontext(prec=3),"
+        "async with locks[1]:\n"
+        "  with (contextlib.chdir(FOLDER), np.errstate(all='raise'), decimal.localcontext(prec=3),"
         " warnings.catch_warnings(action='error'), contextlib.ExitStack() as stack, open(os.devnull)):\n"
         "    stack.enter_context(locks[0]); stack.enter_context(contextlib.redirect_stdout(io.StringIO())); fail()",
     )
