@@ -14,8 +14,7 @@ def needs(package):
 @needs("polars")
 def test_polars_data_arrives_after_the_thread_pool_was_used(tmp_path):
     cell = """
-    import os; os.environ["POLARS_MAX_THREADS"] = "2"
-    import polars as pl
+    import polars as pl, threading
     def build(rows):
         k = pl.col("k")
         part = pl.select(k=pl.int_range(rows) % 7).with_columns(
@@ -29,10 +28,14 @@ def test_polars_data_arrives_after_the_thread_pool_was_used(tmp_path):
     two_chunks = build(10_000)
     no_rows, no_columns, lazy = frame.clear(), pl.DataFrame(), build(5).rechunk().lazy()
     lazy_over_much = frame.lazy()
+    class WaitsForThePool(pl.LazyFrame):  # as some releases do, over much data
+        def __getstate__(self): threading.Event().wait()
+    waiting = WaitsForThePool()
     objects = pl.Series([object()], dtype=pl.Object)
     """
     with Move(cell, tmp_path) as move:
-        assert move.lost.keys() == {"objects", "lazy_over_much"} and "threads" in move.lost["lazy_over_much"]
+        assert move.lost.keys() == {"objects", "waiting"} and "threads" in move.lost["waiting"]
+        assert move.value("lazy_over_much.collect().equals(frame)")
         assert move.value("frame is alias and frame.equals(build(400_000)) and frame.schema == build(1).schema")
         assert move.value("long.name, long.n_chunks(), long.equals(pl.int_range(5_000_000, eager=True))") == (
             "n",
