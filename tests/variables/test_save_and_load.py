@@ -131,6 +131,15 @@ def test_very_many_variables_are_reported_as_one_step_until_that_is_skipped():
         assert caught.value.step == (Step("variable", "v1499") if skip else MANY)
 
 
+def test_very_many_variables_keep_their_order_and_links_round_one_that_fails():
+    here = notebook(NODES) | {f"v{number}": [number] if number % 700 else ([],) for number in range(3500)}
+    here["v1200"], here["v3400"] = here["Breaks"](), here["v1100"]
+    here["v1200"].parts = here["v1300"]
+    losses = load(saved(here)[0], there := notebook(), reuse_classes=False, skip={MANY: "it crashed"})
+    assert list(losses.lost) == ["v1200"] and there["v3400"] is there["v1100"]
+    assert list(there.items())[-3499:] == [item for item in here.items() if item[0][0] == "v" and item[0] != "v1200"]
+
+
 def test_a_sink_that_fails_is_not_blamed_on_a_variable():
     with open("/dev/full", "wb", buffering=0) as full, pytest.raises(OSError, match="space"):
         save({"data": np.zeros(100_000)}, full)

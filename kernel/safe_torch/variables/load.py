@@ -26,6 +26,7 @@ from safe_torch.variables.stream import RECIPE_SIZE, Reader, Record, Source, loa
 from safe_torch.variables.unpacking import OnDevice, Unpacking
 
 _REMEMBER_ONE = pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP
+_IN_A_BATCH = Step("variable")
 _STRINGS = (pickle.BINUNICODE, pickle.BINUNICODE8)
 
 Take = Callable[[Step, Any, Any], None]  # given an item's step, key and value
@@ -222,12 +223,12 @@ class Loader:
 
     def _load_item(self, number: int, step: Step) -> bool:
         """Whether its pickle has loaded."""
-        skipped = self._progress.skip.get(step)
+        skipped = step != MANY and self._progress.skip.get(step)
         if self._salvage is None and not skipped:
             later = len(self._unpacking.for_later)
             try:
                 item = self._unpickler.load()
-                self._take(step, *item)
+                self._deliver(step, *item)
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # A `__setstate__` may call `exit`.
@@ -241,6 +242,13 @@ class Loader:
             self._failures.append(Failure(number, step, skipped))
         return not skipped and self._salvage_item(number, step, index)
 
+    def _deliver(self, step: Step, key: Any, value: Any) -> None:
+        if step != MANY:
+            self._take(step, key, value)
+        else:
+            for name, each in value.items():
+                self._take(_IN_A_BATCH, name, each)
+
     def _salvaging(self) -> Salvage:
         if self._salvage is None:
             memo = self._unpickler.memo.copy()
@@ -253,7 +261,7 @@ class Loader:
 
     def _salvage_item(self, number: int, step: Step, index: int) -> bool:
         try:
-            self._take(step, *self._salvaging().get(index))
+            self._deliver(step, *self._salvaging().get(index))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -274,6 +282,8 @@ class Loader:
         return unpickler.memo.copy()
 
     def _note_failure(self, number: int, step: Step, index: int, error: BaseException) -> None:
+        if step == MANY:  # Only a want of memory does this, and the names in the batch are not known.
+            raise error
         failure = Failure(number, step, reason_for(error, "loading it"))
         if isinstance(error, NameError):
             self._waiting.append((failure, index))

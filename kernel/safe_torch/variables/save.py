@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from safe_torch.variables.gpu.host_copies import HostCopies
 
 _RECURSION_LIMIT = 10_000
+_BATCH, _LARGEST_PLAIN = 1000, 100
+_ATOMS = frozenset(map(id, (bool, bytes, float, int, str, type(None))))
 _REHEARSED_BYTES = 1 << 16
 _CHEAP_MEMO_BYTES = 1 << 20  # of pickles
 _FREE_REHEARSAL_SECONDS = 0.1
@@ -73,8 +75,7 @@ def save(
         saver.packing.devices, saver.packing.read_device = devices or saver.packing.devices, read_device
         pending = in_loading_order(values)
         while pending:
-            for key in pending:
-                saver.put_variable(key)
+            saver.put_variables(pending)
             used = _globals_used_by(saver.packing.functions) if with_globals else {}
             saver.packing.functions.clear()
             added = {name: namespace[name] for name in used if name in namespace and name not in values}
@@ -146,10 +147,28 @@ class Saver:
             self._shared.remove(id(container))
             self._start_from([object() if each is container else each for each in self._known()])
 
+    def put_variables(self, keys: Iterable[Hashable]) -> None:
+        """Once there are very many, plain ones go in batches. Those run no code, so none can spoil the others."""
+        batch: dict[Hashable, Any] = {}
+        for key in keys:
+            value = self._values[key]
+            joins = self._progress.step is MANY and type(key) is str and _is_plain(value)
+            if batch and (not joins or len(batch) == _BATCH):
+                self._put_batch(batch)
+                batch = {}
+            if joins:
+                batch[key] = value
+            elif reason := self.put(Step("variable", name := variable_name(key)), key, value):
+                self.lost[name] = reason
+        if batch:
+            self._put_batch(batch)
+
     def put_variable(self, key: Hashable) -> None:
-        name = variable_name(key)
-        if reason := self.put(Step("variable", name), key, self._values[key]):
-            self.lost[name] = reason
+        self.put_variables([key])
+
+    def _put_batch(self, batch: dict[Hashable, Any]) -> None:
+        if reason := self.put(MANY, None, batch):
+            raise MemoryError(reason)
 
     def put(self, step: Step, key: Any, value: Any) -> str:
         """Writes one item. Returns why it could not be pickled, if so."""
@@ -161,7 +180,7 @@ class Saver:
         writer.write(Record.BEGIN, to_bytes(f"{step.kind} {step.name}"))
         if is_news:
             writer.flush()
-        packing.is_module_state = step.kind != "variable"
+        packing.is_module_state = step.kind not in ("variable", "many")
         packing.remarks.clear()
         item = (key, value)
         if reason := self._progress.skip.get(step) or self._early_failure(item) or self._pickle(item):
@@ -234,6 +253,14 @@ class Saver:
 
     def _start_from(self, known: list[Any]) -> None:
         self._pickler, self._last_known = VariablePickler(self.packing, known), known[-1]
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind is list or kind is tuple or kind is dict:
+        parts = (*value, *value.values()) if kind is dict and len(value) <= _LARGEST_PLAIN else value
+        return len(value) <= _LARGEST_PLAIN and _ATOMS.issuperset(map(id, map(type, parts)))
+    return id(kind) in _ATOMS
 
 
 def _globals_used_by(functions: Iterable[types.FunctionType]) -> dict[str, None]:

@@ -3,9 +3,11 @@
     for each item:  BEGIN, (PICKLE | BUFFER | LARGE)*, then END, or FAILED if it could not be pickled
     DONE
 
-An item is one pickle, and all items share one memo, which is what keeps the links between them. A buffer is a large
-object that travels beside the pickle, which refers to it by its number within the stream. It is written from where it
-lies and read into its final place, so there is never a second copy of it.
+An item is one pickle of a key and a value; under the step MANY, the value is a dictionary of plain variables. All items
+share one memo, which is what keeps the links between them.
+
+A buffer is a large object that travels beside the pickle, which refers to it by its number within the stream. It is
+written from where it lies and read into its final place, so there is never a second copy of it.
 """
 
 import enum

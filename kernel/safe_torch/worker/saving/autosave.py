@@ -73,7 +73,7 @@ class Autosave:
         # VS Code gives each of its sessions a new name.
         notebook = self._services.shell.user_ns.get("__vsc_ipynb_file__")
         notebook = notebook if type(notebook) is str else self._notebook
-        return Autosaves(self._root, notebook, self._services.origins.lineage, 5 << 30)
+        return Autosaves(self._root, notebook, self._services.origins.lineage, self._services.settings.autosave_disk)
 
     def _note_busy(self) -> None:
         self._notice_a_new_process()
