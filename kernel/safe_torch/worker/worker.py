@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import contextlib
 import faulthandler
-import gc
 import os
 import selectors
 import sys
@@ -190,7 +189,6 @@ class Worker:
     def _keep_failed_copy(self, link: int, frames: list[FrameType]) -> NoReturn:
         """In the bare copy of a failed worker, on the agent's thread."""
         try:
-            gc.disable()  # a finaliser could write to a file, and the heap may be damaged
             with signals_blocked():
                 received_order = self._taker.stay_dormant(link)
                 with ending_on_failure(received_order.link):
