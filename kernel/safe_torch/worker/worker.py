@@ -6,16 +6,12 @@ import contextlib
 import faulthandler
 import os
 import selectors
-import sys
 import threading
-import traceback
-from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
 import msgspec
 
 from safe_torch.base import errors, procfs, secrets
-from safe_torch.base.linux import signals_blocked
 from safe_torch.examine import children, faults
 from safe_torch.forking import gil
 from safe_torch.forking.fork import best_forker
@@ -31,6 +27,7 @@ from safe_torch.worker.descriptors.descriptors import StandardStreams
 from safe_torch.worker.kernel import internals, magic, output, shell_hooks
 from safe_torch.worker.kernel.app import WorkerApp
 from safe_torch.worker.kernel.origins import Origins
+from safe_torch.worker.readers import Readers
 from safe_torch.worker.services import Services
 from safe_torch.worker.snapshot import copies
 from safe_torch.worker.snapshot.dormant import ReceivedOrder, ending_on_failure
@@ -71,6 +68,7 @@ class Worker:
         self._gpu.on_finished = self._snapshots.replace_soon
         self._checkpoints = Checkpoints(app.shell, self._loop, self._writer, self._snapshots.take_checkpoint)
         self._taker.read_progress = self._checkpoints.progress
+        self._readers = Readers(app.shell, self._origins, self._gpu, self._taker, self._checkpoints)
         self._switch = SwitchRequests(
             app.shell, self._supervisor_link, self._snapshots, self._gpu.copies, settings.use_proc
         )
@@ -142,36 +140,16 @@ class Worker:
             case SeekCheckpoint():
                 self._checkpoints.seek(order)
 
-    def _obey(self, received_order: ReceivedOrder, failed_frames: list[FrameType] | None = None) -> None:
+    def _obey(self, received_order: ReceivedOrder) -> None:
         """In a snapshot's copy. It returns only if the copy has become the worker, or has a cell to leave."""
         from safe_torch.forking.reviving import Revival
-        from safe_torch.worker import fixups
-        from safe_torch.worker.descriptors import restoring
-
-        fork_state, link, order, (descriptor,) = received_order
-        revival = Revival(self._taker.forker, fork_state.threads, fork_state.uses_gpu)
-        if isinstance(order, messages.Work):
-            if failed_frames is None and self._checkpoints.is_in_cell:
-                failed_frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-            restoring.for_a_sender(fork_state.descriptors, None)
-            fixups.apply(
-                fork_state.for_fixups, fixups.RestoreContext.of(fork_state.descriptors, revival, []), for_a_move=True
-            )
-            revival.for_a_move()
-            copies.do_job(descriptor, self._app.shell, failed_frames or [], self._gpu.copies)
-        if isinstance(order, moves.Send):
-            from safe_torch.worker.snapshot import move
-
-            sender = move.Sender(link, descriptor, order, self._app.shell, self._origins, self._gpu.copies)
-            sender.prepare(fork_state, revival)
-            if failed_frames is not None:
-                sender.send()
-            self._checkpoints.after_leaving = lambda: sender.send(self._checkpoints.leaving_notes)
-            sender.send_unless_the_cell_must_end_first(self._checkpoints.can_unwind_cell, self._checkpoints.cell_awaits)
-            return
         from safe_torch.worker.snapshot.promotion import promote
 
-        assert isinstance(order, messages.Promote)
+        fork_state, link, order, (descriptor,) = received_order
+        if not isinstance(order, messages.Promote):
+            self._readers.obey(received_order)
+            return
+        revival = Revival(self._taker.forker, fork_state.threads, fork_state.uses_gpu)
         self._switch.requested = None
         self._supervisor_link.tie(link, order.session_info, descriptor)
         self._app.link, self._app.socket_folder = link, order.session_info.socket_folder
@@ -182,21 +160,9 @@ class Worker:
         for thread in revival.revived:
             self._writer.write_event(messages.ThreadStarted(thread.native_id or 0, thread.name, is_kernel=False))
         ends = Children(sorted(context.children_to_end), sorted(context.children_named))
-        self._ready = messages.Ready(self._gil, context.not_restored, context.notes, ends)
+        self._ready = messages.Ready(self._gil, context.not_restored, context.notes, ends, context.files_set_back)
         if not is_rescue:
             self._say_ready(self._ready, has_new_state=False)
-
-    def _keep_failed_copy(self, link: int, frames: list[FrameType]) -> NoReturn:
-        """In the bare copy of a failed worker, on the agent's thread."""
-        try:
-            with signals_blocked():
-                received_order = self._taker.stay_dormant(link)
-                with ending_on_failure(received_order.link):
-                    self._obey(received_order, frames)
-        except Exception as error:
-            errors.log_error("keeping a copy of the failed process", error)
-        finally:
-            os._exit(1)
 
     async def _finish_rescue(self) -> None:
         """The checkpoint's cell has been left. Only now is this process fit to replace the present kernel."""

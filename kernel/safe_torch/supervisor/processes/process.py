@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 
 from safe_torch.base import procfs
 from safe_torch.protocol import messages, questions
+from safe_torch.protocol.files import ExitStatuses
 from safe_torch.protocol.link import LinkToProcess
 from safe_torch.protocol.messages import Order, Reply
 from safe_torch.protocol.tagged import AnsweredWith
@@ -78,6 +79,7 @@ class Reaper:
     def __init__(self) -> None:
         self._watched: dict[int, asyncio.Future[int]] = {}
         self.recently_reaped: collections.deque[int] = collections.deque(maxlen=64)
+        self._statuses = ExitStatuses()
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, self._reap)
         loop.call_soon(self._reap)
@@ -112,8 +114,12 @@ class Reaper:
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 self.recently_reaped.append(reaped[0])
-                if not os.WIFSTOPPED(reaped[1]) and (exited := self._watched.pop(reaped[0], None)):
+                if os.WIFSTOPPED(reaped[1]):
+                    continue
+                if exited := self._watched.pop(reaped[0], None):
                     exited.set_result(os.waitstatus_to_exitcode(reaped[1]))
+                else:
+                    self._statuses.record(*reaped)
 
     def users_processes(self) -> list[int]:
         """Everything below the supervisor that user code started."""

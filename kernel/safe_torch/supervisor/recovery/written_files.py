@@ -6,6 +6,7 @@ the working folder and in the places that the notebook names. That shows when a 
 
 import asyncio
 import re
+from collections.abc import Sequence
 
 from safe_torch.base import procfs
 from safe_torch.base.incident import Incident
@@ -47,7 +48,7 @@ class WrittenFiles:
         if paths := await successor.process.ask(PathsInVariables(), 0.5):
             await self._search.look(paths, _SECONDS_AFTER)
         period = "since then" if self._covers_earlier_cells else "while the cell ran"
-        return _sentences(f"Files that changed {period} stay as they are", self._search)
+        return _sentences(f"Files that changed {period} stay as they are", self._search, successor.files_set_back)
 
 
 async def changed_since(since: float, worker: WorkerHandle, notebook: Notebook, opening: str) -> list[str]:
@@ -63,6 +64,6 @@ def _strings_in(notebook: Notebook, first: str = "") -> list[str]:
     return list(dict.fromkeys(match[2] for match in _STRING.finditer(sources[:_MOST_CHARACTERS])))
 
 
-def _sentences(opening: str, search: Search) -> list[str]:
+def _sentences(opening: str, search: Search, set_back: Sequence[str] = ()) -> list[str]:
     perhaps_more = "" if search.is_whole else ", and perhaps others"
-    return [f"{opening}: {listed(names, _MOST_NAMED)}{perhaps_more}."] if (names := search.found()) else []
+    return [f"{opening}: {listed(names, _MOST_NAMED)}{perhaps_more}."] if (names := search.found(set_back)) else []

@@ -18,6 +18,7 @@ from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import Progress
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.worker.descriptors import descriptors, letting_go
+from safe_torch.worker.descriptors.memory import Memory
 from safe_torch.worker.supervisor_link import SupervisorLink
 
 FAILED_COPY = b"failed copy"
@@ -34,6 +35,7 @@ class ForkState:
     plumbing: set[int]  # those of them that a new worker makes afresh
     for_fixups: dict[str, Any]
     uses_gpu: bool
+    memory: Memory
     name: bytes = b"snapshot"  # as `top` shows it
     read_progress: Callable[[], Progress] = Progress
     threads: PausedThreads = field(default_factory=PausedThreads)
@@ -57,6 +59,7 @@ def wait_for_order(
     """Returns only in a copy that has been given an order."""
     link, own_name = LinkToSupervisor(own_end), _rename_process(fork_state.name)
     with ending_on_failure(link):
+        fork_state.memory.let_go()
         if fork_state.threads.disturbed:  # they may have opened or closed anything since the worker's own survey
             fork_state.descriptors = descriptors.survey(fork_state.kept | {own_end}, streams, fork_state.worker)
         letting_go.let_go(fork_state.descriptors)
