@@ -1,0 +1,168 @@
+"""What the notebook was doing when it failed, read from the frames of the failed process into plain data."""
+
+import ast
+import itertools
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from safe_torch.base import patterns
+from safe_torch.base.incident import Incident
+from safe_torch.forking.interpreter import is_users_code
+from safe_torch.rerun.experiments import statements
+
+_TIMING_MAGICS = ("time", "capture")  # these run their text once, as it stands
+
+
+class Cannot(Exception):
+    """Its text says why, for the user."""
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str  # see `statements.runnable`
+    shown: str  # as written, with `pass` for a body
+    file: str
+    source: str  # all of its cell or file
+    function: str  # its qualified name; "" at the top of a cell
+    local_names: frozenset[str] = frozenset()
+    makers: tuple[str, ...] = ()
+
+    def can_rebind(self, name: str) -> bool:
+        """An assignment to a global inside a function would make it a local."""
+        return name in self.local_names or (name.isidentifier() and not self.function)
+
+
+@dataclass
+class Failure:
+    incident: Incident
+    statements: list[Statement]  # the innermost, and then the calls round it
+    innermost: tuple[str, str] | None  # the file and function, if a library's Python code was running
+    cell: str  # up to the end of the statement that failed; "" if no cell was running
+    earlier_cells: list[str] = field(default_factory=list)
+    modules: frozenset[str] = frozenset()  # the top-level names of all that was imported
+    in_other_thread: bool = False  # than the cell's
+
+    @property
+    def is_hang(self) -> bool:
+        return self.incident.kind in ("deadlock", "forced_stop", "stall")
+
+    @property
+    def is_damage(self) -> bool:
+        """The allocator found its heap broken, so the fault happened before this place."""
+        return speaks_of_damage(self.incident.last_words)
+
+    @property
+    def is_state_sound(self) -> bool:
+        """Else the failed process holds the locks, the wreckage or the memory of the failed call, and fails by that."""
+        return not (self.is_hang or self.is_damage or self.in_other_thread or self.incident.kind == "out_of_memory")
+
+    @property
+    def is_whole_statement(self) -> bool:
+        """The statement stands at the top of its cell, so the cell runs it once."""
+        return [self.statements[0].text] == [ast.unparse(node) for node in ast.parse(self.cell).body[-1:]]
+
+
+def speaks_of_damage(lines: Sequence[str]) -> bool:
+    return any(re.search(patterns.HEAP, line) for line in lines[-5:])
+
+
+@dataclass
+class Scene:
+    """The failure, with the variables that each of its statements could see. It exists only in the failed process."""
+
+    failure: Failure
+    frames: list[FrameType]  # one for each statement
+    namespace: dict[str, Any]  # the notebook's
+
+    def scope(self, level: int) -> dict[str, Any]:
+        frame = self.frames[level]
+        return {**frame.f_globals, **frame.f_locals} if self.failure.statements[level].function else frame.f_globals
+
+
+def read_scene(incident: Incident, frames: Sequence[FrameType], namespace: dict[str, Any], cells: list[str]) -> Scene:
+    """`frames` are the failing thread's, innermost first. `cells` is the notebook's history, as Python."""
+    stacks = [frames, *([each for each, _ in traceback.walk_stack(top)] for top in sys._current_frames().values())]
+    cell_stack = next((stack for stack in stacks if _cell_frames(stack, namespace)), ())
+    running = _cell_frames(cell_stack, namespace)
+    whole = _unwrapped(_source_of(running[-1])) if running else ""
+    chosen = [frame for frame in frames if _is_users(frame, namespace)]
+    chosen = chosen or [frame for frame in cell_stack if _is_users(frame, namespace)]
+    found: dict[FrameType, Statement] = {}
+    cell = ""
+    for frame in dict.fromkeys([*chosen, *running]):
+        source = whole if frame in running else _source_of(frame)
+        is_wrapper = frame in running[1:]  # `%%time` has a frame for the magic, and one for its text
+        if not is_wrapper and (path := _path_of(frame, source)):
+            if frame in chosen:
+                found[frame] = _statement(frame, source, path)
+            if frame in running:
+                cell = "".join(source.splitlines(keepends=True)[: path[0].end_lineno])
+    if not found:
+        raise Cannot("no statement of the notebook was running, or its source is not known")
+    library = frames[0].f_code if frames and not _is_users(frames[0], namespace) else None
+    earlier = [_unwrapped(each) for each in cells]
+    failure = Failure(
+        incident,
+        list(found.values()),
+        (os.path.basename(library.co_filename), library.co_name) if library else None,
+        cell,
+        earlier[:-1] if earlier and earlier[-1].strip() == whole.strip() else earlier,
+        frozenset(name.partition(".")[0] for name in list(sys.modules)),
+        bool(running) and cell_stack is not frames,
+    )
+    return Scene(failure, list(found), namespace)
+
+
+def _cell_frames(stack: Sequence[FrameType], namespace: dict[str, Any]) -> list[FrameType]:
+    tops = [frame for frame in stack if frame.f_globals is namespace and frame.f_code.co_name == "<module>"]
+    timed = [frame for frame in tops[-2:-1] if frame.f_code.co_filename.startswith("<timed")]
+    is_unwrapped = bool(timed) and _unwrapped(_source_of(tops[-1])) != _source_of(tops[-1])
+    return tops[-2:] if is_unwrapped else tops[-1:]
+
+
+def _is_users(frame: FrameType, namespace: dict[str, Any]) -> bool:
+    return frame.f_globals is namespace or (is_users_code(frame) and os.path.isfile(frame.f_code.co_filename))
+
+
+def _source_of(frame: FrameType) -> str:
+    return "".join(linecache.getlines(frame.f_code.co_filename))
+
+
+def _unwrapped(cell: str) -> str:
+    """The code under `%%time` or `%%capture`."""
+    match statements.parsed(cell).body:
+        case [ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [ast.Constant(name), _, ast.Constant(str(code))]))]:
+            if name in _TIMING_MAGICS and statements.parsed(code).body:
+                return code
+    return cell
+
+
+def _path_of(frame: FrameType, source: str) -> list[ast.stmt]:
+    """A lambda or a comprehension has no statement of its own."""
+    code = frame.f_code
+    if code.co_name.startswith("<") and code.co_name != "<module>":
+        return []
+    line, _, column, _ = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None), (None,) * 4)
+    tree, line = statements.parsed(source), line or frame.f_lineno
+    return statements.path_to(tree, line, column) or statements.path_to(tree, line, None)
+
+
+def _statement(frame: FrameType, source: str, path: list[ast.stmt]) -> Statement:
+    code, node = frame.f_code, path[-1]
+    cell = ast.If(ast.Constant(True), ast.parse(source).body, [])
+    return Statement(
+        statements.runnable(node),
+        ast.unparse(statements.heading(node)),
+        code.co_filename,
+        source,
+        "" if code.co_name == "<module>" else code.co_qualname,
+        frozenset((*code.co_varnames, *code.co_cellvars)),
+        tuple(map(statements.runnable, statements.makers([cell, *path]))),
+    )

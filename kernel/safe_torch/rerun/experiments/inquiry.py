@@ -1,0 +1,295 @@
+"""Runs the controls and the experiments, and decides what they show.
+
+Invariant: a cure is claimed only where the unchanged code failed as the notebook did, and only after more passes
+than luck would give at the rate at which it failed there.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from safe_torch.base.words import listed
+from safe_torch.rerun.experiments import operands, programs, shrinking, table
+from safe_torch.rerun.experiments.failure import Cannot, Failure, Scene
+from safe_torch.rerun.experiments.operands import Operand
+from safe_torch.rerun.experiments.outcomes import Outcome, is_alike
+from safe_torch.rerun.experiments.programs import UNCHANGED, Change, Code, Program
+from safe_torch.rerun.experiments.reruns import Reruns
+from safe_torch.rerun.experiments.shrinking import Rows
+
+_LUCK = 0.002  # the chance that is left for a change that does nothing to pass every time
+_REPEAT_SECONDS = 4  # for the repeats of one run that are not strictly needed
+_SLOW_SECONDS = 20  # such a run is not repeated
+_MOST_CALLS = 2  # round the statement
+_FEW_ROWS = 8
+_MOST_SHRINKING_RUNS = 250
+
+Scope = Literal["statement", "call", "cell", "alone", "imports", "slice", "all"]
+FRESH: tuple[Scope, ...] = ("alone", "imports", "slice", "all")  # each with more of the notebook
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Setup:
+    """Some code that holds the failing statement, a place to run it, and how it fared there unchanged."""
+
+    scope: Scope
+    code: Code
+    run: Callable[[Program, float, int], Outcome]  # also takes the time allowed, and the number of the repeat
+    controls: list[Outcome] = field(default_factory=list)
+    alike: int = 0
+
+    @property
+    def passes(self) -> bool:
+        return bool(self.controls) and all(each.ending == "passed" for each in self.controls)
+
+    @property
+    def seconds(self) -> float:
+        return max(each.seconds for each in self.controls)
+
+
+@dataclass
+class Result:
+    change: Change
+    setup: Setup
+    outcome: Outcome  # of its last run
+    passes: int
+
+    @property
+    def is_cure(self) -> bool:
+        return self.outcome.ending == "passed" and not self.change.is_check
+
+
+@dataclass
+class Shrunk:
+    group: list[Operand]
+    rows: Rows
+    is_smallest: bool  # the search ran to its end
+    others: Literal["", "pass", "fail", "any"] = ""  # without these rows; "any" if one of them alone fails too
+
+
+@dataclass
+class Findings:
+    failure: Failure
+    operands: list[Operand] = field(default_factory=list)
+    setups: list[Setup] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    results: dict[str, Result] = field(default_factory=dict)  # by the change's name
+    shrunk: Shrunk | None = None
+    cut_short: str = ""  # why
+    is_out_of_time: bool = False
+
+    @property
+    def cures(self) -> list[Result]:
+        return [each for each in self.results.values() if each.is_cure]
+
+
+def _observe(scene: Scene, _: Path, answer: Callable[[Operand], None]) -> None:
+    operands.observe(scene.failure.statements[0].text, scene.scope(0), answer)
+
+
+class Inquiry:
+    def __init__(self, failure: Failure, reruns: Reruns, seconds: float, progress: Callable[[str], None]) -> None:
+        self.findings = Findings(failure)
+        self._failure, self._reruns, self._progress = failure, reruns, progress
+        self._deadline, self._has_tried_rows = time.monotonic() + seconds, False
+        self.longest_run, self.hang_seconds = seconds / 4, max(seconds / 12, 2)
+
+    def left(self, wanted: float = math.inf) -> float:
+        """How much of that time there is."""
+        if (left := self._deadline - time.monotonic()) < 0.5:
+            raise OutOfTime
+        return min(left, wanted)
+
+    def run(self, fresh: Callable[[Scope], Setup | None]) -> Findings:
+        """Whatever ends it, the findings so far are returned."""
+        findings = self.findings
+        try:
+            self.observe()
+            findings.changes = table.changes_for(table.Case(self._failure, findings.operands))
+            for setup in self._forked():
+                self._work_in(setup)
+            for scope in FRESH:
+                self._progress("writing a script for a fresh process")
+                if (found := fresh(scope)) and self._work_in(found):
+                    break
+        except KeyboardInterrupt:
+            findings.cut_short = "it was stopped"
+        except OutOfTime:
+            findings.cut_short, findings.is_out_of_time = "the time was up", True
+        except Cannot as reason:
+            findings.cut_short = str(reason)
+        return findings
+
+    def observe(self) -> None:
+        self._progress("looking at the inputs")
+        seen, _ = self._reruns.ask(_observe, self.left(self.hang_seconds / 2 if self._failure.is_hang else 15))
+        self.findings.operands = list({each.text: each for each in seen}.values())
+
+    def at_failure(self, level: int) -> Setup:
+        innermost, chosen = self._failure.statements[0], self._failure.statements[level]
+        code = Code(chosen.text, calls=innermost if level else None)
+        return Setup("call" if level else "statement", code, functools.partial(self._reruns.at_failure, level))
+
+    def _forked(self) -> Iterator[Setup]:
+        failure = self._failure
+        if failure.is_state_sound:
+            yield from map(self.at_failure, range(min(len(failure.statements), _MOST_CALLS + 1)))
+        if failure.cell:
+            innermost = failure.statements[0]
+            is_here = innermost.source.startswith(failure.cell)
+            yield Setup("cell", Code(failure.cell, calls=None if is_here else innermost), self._reruns.in_kernel)
+
+    def _work_in(self, setup: Setup) -> bool:
+        """True if the failure is repeated there."""
+        findings = self.findings
+        is_needed = setup.scope in ("cell", *FRESH) or any(self._is_open(each, setup) for each in findings.changes)
+        if not is_needed or not self.control(setup):
+            return False
+        for change in list(findings.changes):
+            if self._is_open(change, setup):
+                self._try(change, setup)
+        if setup.scope in ("statement", "alone") or (setup.scope == "cell" and self._failure.is_whole_statement):
+            self._find_rows(setup)
+        return True
+
+    def _is_open(self, change: Change, setup: Setup) -> bool:
+        """A setting may have to cover more than the statement, so it is tried again on wider code."""
+        if change.needs_fresh_process and setup.scope not in FRESH:
+            return False
+        if change.edit and change.edit.statement not in setup.code.statements:
+            return False
+        if (earlier := self.findings.results.get(change.name)) is None:
+            return True
+        if earlier.outcome.ending in ("timeout", "memory"):
+            return not self.findings.cures
+        is_wider = setup.scope not in FRESH and not change.edit
+        return is_wider and earlier.outcome.is_failure and (setup.seconds < 1 or not self.findings.cures)
+
+    def control(self, setup: Setup) -> bool:
+        self.findings.setups.append(setup)
+        self._progress(f"the control: {SCOPES[setup.scope]}, unchanged")
+        until = time.monotonic() + _REPEAT_SECONDS
+        while True:
+            self._control_once(setup)
+            runs, last = len(setup.controls), setup.controls[-1]
+            wanted = 5 if setup.alike == runs else 20 if setup.scope not in FRESH or setup.alike else 2
+            is_repeatable = last.ending == "passed" or last.is_failure
+            if runs >= wanted or not is_repeatable or time.monotonic() + last.seconds > until:
+                return setup.alike > 0
+
+    def _control_once(self, setup: Setup) -> None:
+        outcome = self._run(setup, UNCHANGED, len(setup.controls))
+        setup.controls.append(outcome)
+        setup.alike += is_alike(outcome, self._failure)
+
+    def _run(self, setup: Setup, change: Change, repeat: int = 0) -> Outcome:
+        """A changed run must end in half the time for which the control was still running."""
+        is_control = change is UNCHANGED
+        hang = self.hang_seconds / (1 if is_control else 2) if self._failure.is_hang else None
+        wanted = self.longest_run if is_control or hang else 5 * setup.seconds + 10
+        failing = next((each.text for each in self._failure.statements if each.text in setup.code.statements), "")
+        allowed = self.left(wanted)
+        outcome = setup.run(programs.build(setup.code, failing, change, hang), allowed, repeat)
+        if outcome.ending == "timeout" and allowed < wanted:
+            raise OutOfTime
+        return outcome
+
+    def _try(self, change: Change, setup: Setup) -> Result:
+        self._progress(change.name)
+        passes = 0
+        while (outcome := self._run(setup, change, passes)).ending == "passed":
+            passes += 1
+            if change.is_check:
+                break
+            # The failure may have gone away by itself since the control.
+            if passes == 1 and (len(setup.controls) < 2 or setup.seconds < 1) and setup.seconds < _SLOW_SECONDS:
+                self._control_once(setup)
+            if passes >= self._passes_needed(setup, outcome.seconds):
+                break
+        result = self.findings.results[change.name] = Result(change, setup, outcome, passes)
+        return result
+
+    def _passes_needed(self, setup: Setup, seconds: float) -> int:
+        rate = setup.alike / (len(setup.controls) + 2)  # a cautious estimate
+        needed = math.ceil(math.log(_LUCK) / math.log(1 - rate))
+        if setup.alike < len(setup.controls) or not (self._failure.is_state_sound or self._failure.is_hang):
+            return needed
+        return 1 if seconds > _SLOW_SECONDS else min(needed, max(2, int(_REPEAT_SECONDS / seconds)))
+
+    def shrink(self, setup: Setup, seconds: float) -> Shrunk | None:
+        """Only where the failure is sure to repeat, for else a pass says nothing."""
+        if setup.alike < len(setup.controls):
+            return None
+        until, runs = time.monotonic() + self.left(seconds), 0
+
+        def may_go_on() -> bool:
+            return time.monotonic() < until and runs < _MOST_SHRINKING_RUNS
+
+        def fails(group: list[Operand], rows: Rows) -> bool:
+            nonlocal runs
+            runs += 1
+            self._progress(f"shrinking {_names(group)}: {len(rows):,} rows")
+            return is_alike(self._run(setup, self._taking("", group, rows)), self._failure)
+
+        for group in shrinking.groups(self._failure.statements[0].text, self.findings.operands)[:2]:
+            total = group[0].rows or 0
+            rows = shrinking.shrink(total, functools.partial(fails, group), may_go_on)
+            if len(rows) < total:
+                self.findings.shrunk = Shrunk(group, rows, may_go_on())
+                break
+        return self.findings.shrunk
+
+    def _taking(self, name: str, group: list[Operand], rows: Rows) -> Change:
+        return Change(name, table.Case(self._failure, group).edit(shrinking.taking(group, rows)))
+
+    def _find_rows(self, setup: Setup) -> None:
+        if self._has_tried_rows or setup.alike < len(setup.controls):
+            return
+        self._has_tried_rows = True
+        if (shrunk := self.shrink(setup, self.left() / 3)) and len(shrunk.rows) <= _FEW_ROWS:
+            self._leave_out(shrunk, setup)
+            return
+        # No few rows are to blame, so it may be their number.
+        groups = shrinking.groups(self._failure.statements[0].text, self.findings.operands)
+        for group in [shrunk.group] if shrunk else groups[:1]:
+            part = Rows((range((len(shrunk.rows) if shrunk else group[0].rows or 0) // 2),))
+            change = self._taking(f"a smaller input: {part} of {_names(group)}", group, part)
+            if change.name not in self.findings.results:
+                self._try(change, setup)
+
+    def _leave_out(self, shrunk: Shrunk, setup: Setup) -> None:
+        others = shrunk.rows.others(shrunk.group[0].rows or 0)
+        name = f"{shrunk.rows} of {_names(shrunk.group)} left out"
+        result = self._try(self._taking(name, shrunk.group, others), setup)
+        if result.is_cure:
+            shrunk.others = "pass"
+        elif result.outcome.is_failure:
+            shrunk.others = "fail"
+            last = self._taking("", shrunk.group, others.part(len(others) - len(shrunk.rows), len(others)))
+            if is_alike(self._run(setup, last), self._failure):
+                shrunk.others = "any"
+        if not result.is_cure:
+            del self.findings.results[name]
+
+
+def _names(group: list[Operand]) -> str:
+    return listed([table.short(each) for each in group])
+
+
+SCOPES: dict[Scope, str] = {
+    "statement": "the statement, on the inputs of the failure",
+    "call": "the call round it",
+    "cell": "the cell from its start, in a copy of the kernel",
+    "alone": "the statement alone, in a fresh process with its inputs saved and loaded",
+    "imports": "the same after all the notebook's imports",
+    "slice": "the cell and only the earlier statements that it needs, in a fresh process",
+    "all": "all the notebook's cells, in a fresh process",
+}

@@ -1,0 +1,236 @@
+"""Starts one confined rerun, watches its time and memory, and leaves nothing of it running.
+
+There are three places to start one, and none suits every failure:
+
+- A fork of the failed process has the very objects, with their strides, mappings and handles. But it keeps the locks
+  and any damage of the failed call, and has lost its threads, so a hang there proves nothing.
+- A fork of the kernel is healthy, and must run the cell from its start.
+- A fresh process can have another environment, and has only what a script can give it.
+"""
+
+import builtins
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import os
+import pickle
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from safe_torch.base import linux, parking, procfs
+from safe_torch.evidence.memory_limits import Limit
+from safe_torch.examine import faults
+from safe_torch.forking.bare import bare_fork
+from safe_torch.rerun import confinement
+from safe_torch.rerun.experiments import programs
+from safe_torch.rerun.experiments.detaching import detach
+from safe_torch.rerun.experiments.failure import Cannot, Scene
+from safe_torch.rerun.experiments.outcomes import Ending, Outcome, read_outcome
+from safe_torch.rerun.experiments.programs import Program
+
+# It gets the scene, a folder that it may write to, and a function that sends an answer.
+Task = Callable[[Scene, Path, Callable[[Any], None]], None]
+
+_OUTPUT, _ANSWERS = ".output", ".answers"
+_OUTPUT_READ = 1 << 18
+_FASTEST_GROWTH = 4 << 30  # bytes a second
+_HEADROOM = 256 << 20  # we must act before the supervisor does, which would stop the kernel
+
+
+def serve(scene: Scene, connection: Connection) -> NoReturn:
+    """In a copy of the failed process, which runs no code of the user's itself. It ends with the connection."""
+    while True:
+        task, scratch, is_confined = connection.recv()
+        if (pid := bare_fork()) == 0:
+            _run_and_end(functools.partial(_prepare, scratch, is_confined), functools.partial(_do, task, scene, scratch))
+        connection.send(pid)
+        connection.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _do(task: Task, scene: Scene, scratch: Path) -> None:
+    with open(scratch / _ANSWERS, "wb", buffering=0) as answers:
+        task(scene, scratch, lambda answer: pickle.dump(answer, answers))
+
+
+def _prepare(scratch: Path, is_confined: bool) -> None:
+    """In the new process, while it has one thread. If any of this fails, the user's code is not reached."""
+    try:
+        os.setpgid(0, 0)
+        faulthandler.disable()
+        faults.allow_exit()
+        for signum in (*parking.FATAL, signal.SIGALRM):
+            linux.libc.signal(signum, ctypes.c_void_p(signal.SIG_DFL))
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        detach()
+        output = os.open(scratch / _OUTPUT, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        sys.stdout = sys.stderr = open(output, "w", buffering=1, errors="replace")  # noqa: SIM115
+        sys.stdin, builtins.input = open(os.devnull), _no_input  # noqa: SIM115
+        _be_expendable(0)
+        if is_confined:
+            confinement.confine(str(scratch))
+        linux.die_with_parent()
+    except BaseException:
+        with open(scratch / _OUTPUT, "a") as file:
+            traceback.print_exc(file=file)
+        os._exit(1)
+
+
+def _be_expendable(pid: int) -> None:
+    resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+    Path(f"/proc/{pid or 'self'}/oom_score_adj").write_text("1000")
+
+
+def _no_input(*_: object) -> NoReturn:
+    raise EOFError("a rerun has no keyboard")
+
+
+def _run_and_end(prepare: Callable[[], None], work: Callable[[], None]) -> NoReturn:
+    try:
+        prepare()
+        with faults.alternate_stack():
+            work()
+        os._exit(0)
+    except BaseException:  # the user's code may raise anything
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _execute(program: Program, scope: dict[str, Any], seed: int) -> None:
+    # Forks have one layout of memory. A change that passes only by its luck there must not pass every time.
+    sizes = random.Random(seed)
+    _ballast = [bytearray(sizes.randrange(1 << power)) for power in range(5, 22)] if seed else []
+    programs.execute(program, scope)
+
+
+def _execute_at(level: int, program: Program, seed: int, scene: Scene, *_: object) -> None:
+    _execute(program, scene.scope(level), seed)
+
+
+@dataclass
+class Reruns:
+    failed_copy: Connection  # to `serve`
+    namespace: dict[str, Any]  # the kernel's
+    folder: Path  # ours, and removed afterwards
+    limits: Sequence[Limit]
+    is_confined: bool = True
+    tick: Callable[[], None] = lambda: None
+    _memory_due: float = field(default=0.0, init=False)
+
+    def ask(self, task: Task, seconds: float) -> tuple[list[Any], Outcome]:
+        """The answers that the task gave before it ended, however it did. What it wrote stays in `folder`."""
+        scratch, answers = Path(tempfile.mkdtemp(dir=self.folder)), []
+        outcome = self._in_copy(task, scratch, seconds, None)
+        with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), open(scratch / _ANSWERS, "rb") as file:
+            while True:
+                answers.append(pickle.load(file))
+        return answers, outcome
+
+    def at_failure(self, level: int, program: Program, seconds: float, seed: int = 0) -> Outcome:
+        with self._scratch() as scratch:
+            return self._in_copy(functools.partial(_execute_at, level, program, seed), scratch, seconds, program)
+
+    def in_kernel(self, program: Program, seconds: float, seed: int = 0) -> Outcome:
+        with self._scratch() as scratch:
+            if (pid := bare_fork()) == 0:
+                _run_and_end(functools.partial(_prepare, scratch, self.is_confined), functools.partial(_execute, program, self.namespace, seed))
+            return self._watch(pid, functools.partial(_status_of, pid), scratch, seconds, program)
+
+    def fresh(self, program: Program, seconds: float, environment: Mapping[str, str], beside: Path | None = None) -> Outcome:
+        """With `beside`, it runs in a copy of that folder, and not in the notebook's."""
+        with self._scratch() as scratch:
+            if beside:
+                shutil.copytree(beside, scratch, dirs_exist_ok=True)
+            (scratch / programs.MAIN_FILE).write_text(program.text, encoding="utf-8")
+            command = [sys.executable, "-X", "faulthandler", str(scratch / programs.MAIN_FILE)]
+            if self.is_confined:
+                command = [sys.executable, "-P", "-m", confinement.__name__, str(scratch), *command]
+            with open(scratch / _OUTPUT, "ab") as output:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    cwd=scratch if beside else None,
+                    env={**environment, **program.environment},
+                    process_group=0,
+                )
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                _be_expendable(process.pid)
+            return self._watch(process.pid, lambda wait: process.wait() if wait else process.poll(), scratch, seconds, program)
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as scratch:
+            yield Path(scratch)
+
+    def _in_copy(self, task: Task, scratch: Path, seconds: float, program: Program | None) -> Outcome:
+        copy = self.failed_copy
+        try:
+            copy.send((task, scratch, self.is_confined))
+            return self._watch(copy.recv(), lambda wait: copy.recv() if wait or copy.poll() else None, scratch, seconds, program)
+        except (EOFError, ConnectionError):
+            raise Cannot("the copy of the failed process has ended, as it does when memory runs short") from None
+
+    def _watch(
+        self, pid: int, status_of: Callable[[bool], int | None], scratch: Path, seconds: float, program: Program | None
+    ) -> Outcome:
+        """`status_of(wait)` is None while the process runs."""
+        started, status = time.monotonic(), None
+        cut_short: Ending | None = None
+        try:
+            while not cut_short and (status := status_of(False)) is None:
+                taken = time.monotonic() - started
+                cut_short = "memory" if self._is_short_of_memory() else "timeout" if taken > seconds else None
+                self.tick()
+                time.sleep(min(0.002 + taken / 10, 0.01))
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            if status is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)  # it may not have made its group yet
+                status = status_of(True)
+        if cut_short:
+            return Outcome(cut_short, time.monotonic() - started)
+        return read_outcome(status or 0, _tail(scratch / _OUTPUT), time.monotonic() - started, program)
+
+    def _is_short_of_memory(self) -> bool:
+        if time.monotonic() < self._memory_due:
+            return False
+        rooms = (each.size - each.margin - min(each.size // 8, _HEADROOM) - each.used() for each in self.limits)
+        room = min(rooms, default=_FASTEST_GROWTH)
+        self._memory_due = time.monotonic() + min(room / _FASTEST_GROWTH, 0.5)
+        return room <= 0
+
+
+def _status_of(pid: int, wait: bool) -> int | None:
+    ended, status = os.waitpid(pid, 0 if wait else os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if ended else None
+
+
+def _tail(path: Path) -> str:
+    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(max(os.path.getsize(path) - _OUTPUT_READ, 0))
+        return file.read().decode(errors="replace")
+    return ""
+
+
+def first_environment() -> dict[str, str]:
+    """As it was when the kernel started, before any cell changed it."""
+    return dict(entry.partition("=")[::2] for entry in procfs.read("/proc/self/environ").split("\0") if entry)

@@ -1,0 +1,144 @@
+"""The kernel's side of `%safe why` and `%safe repro`: their arguments, the copy of the failure, and the progress."""
+
+import argparse
+import contextlib
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from IPython.core.error import UsageError
+from IPython.display import DisplayHandle
+
+from safe_torch.base import procfs
+from safe_torch.base.words import duration_in_words, plain
+from safe_torch.evidence import memory
+from safe_torch.evidence.memory_limits import find_limits
+from safe_torch.rerun import confinement
+from safe_torch.rerun.experiments import answer, failure, reruns
+from safe_torch.rerun.experiments.failure import Cannot, Failure
+from safe_torch.rerun.experiments.inquiry import Inquiry
+from safe_torch.rerun.experiments.reruns import Reruns
+from safe_torch.rerun.repro.fresh import FreshSetups
+from safe_torch.rerun.repro.reproducer import Search
+from safe_torch.worker.services import Services
+from safe_torch.worker.snapshot.copies import NoCopy, Scene
+
+_READING_SECONDS = 20
+_SPARE_SECONDS = 3  # to end the last rerun and answer in
+
+
+def why(services: Services, arguments: list[str]) -> None:
+    options = _Options("why").parse_args(arguments)
+    try:
+        with _Progress() as progress, _reruns(services, options.unconfined, progress) as (failed, runner):
+            inquiry = Inquiry(failed, runner, progress.left_of(options.minutes), progress.say)
+            findings = inquiry.run(FreshSetups(inquiry, runner))
+    except Cannot as reason:
+        print(f"`%safe why` cannot run: {reason}.")
+        return
+    print("\n".join(answer.lines_of(findings)))
+    services.add_to_report(answer.lines_of(findings, with_values=False))
+
+
+def repro(services: Services, arguments: list[str]) -> None:
+    parser = _Options("repro")
+    parser.add_argument("folder", metavar="FOLDER")
+    options = parser.parse_args(arguments)
+    folder = Path(options.folder).expanduser()
+    try:
+        if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            raise UsageError(f"{folder} exists already, and `%safe repro` overwrites nothing. Name a new folder.")
+        with _Progress() as progress, _reruns(services, options.unconfined, progress) as (failed, runner):
+            search = Search(failed, runner, progress.left_of(options.minutes), progress.say)
+            lines = search.publish(search.best(), folder)
+    except Cannot as reason:
+        print(plain(f"A script cannot be written: {reason}."))
+    except OSError as error:
+        raise UsageError(f"`%safe repro` cannot write {error.filename or folder}: {error.strerror}.") from None
+    else:
+        print("\n".join(lines))
+
+
+class _Options(argparse.ArgumentParser):
+    def __init__(self, command: str) -> None:
+        super().__init__(f"%safe {command}".replace("%", "%%"), add_help=False, allow_abbrev=False)
+        self.add_argument("--minutes", type=_minutes, default=2, metavar="N")
+        self.add_argument("--unconfined", action="store_true")
+
+    def error(self, message: str) -> NoReturn:
+        usage = " ".join(self.format_usage().split()[1:]).replace("%%", "%")
+        raise UsageError(f"{message[:1].upper()}{message[1:]}. Use: {usage}")
+
+
+def _minutes(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0.1 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of minutes, 0.1 or more")
+
+
+class _Progress(contextlib.AbstractContextManager["_Progress"]):
+    """One line that changes, and is gone at the end. As output, it also tells the supervisor that the cell is well."""
+
+    def __init__(self) -> None:
+        self._started, self._shown_at = time.monotonic(), -math.inf
+        self._doing, self._display = "", DisplayHandle()
+
+    def left_of(self, minutes: float) -> float:
+        return self._started + 60 * minutes - _SPARE_SECONDS - time.monotonic()
+
+    def say(self, doing: str) -> None:
+        self._doing = plain(doing, 150)
+        self.tick()
+
+    def tick(self) -> None:
+        if (now := time.monotonic()) > self._shown_at + 0.5:
+            show = self._display.display if self._shown_at < 0 else self._display.update
+            line = f"[{duration_in_words(now - self._started)}] {self._doing}. Stop ends the search.\n"
+            show({"text/plain": line}, raw=True)
+            self._shown_at = now
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown_at > 0:
+            self._display.update({"text/plain": ""}, raw=True)
+
+
+@contextlib.contextmanager
+def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Iterator[tuple[Failure, Reruns]]:
+    try:
+        copy = services.copies.start("failure", _serve)
+    except NoCopy as reason:
+        raise Cannot(str(reason).rstrip(".")) from None
+    with copy, tempfile.TemporaryDirectory(prefix="safe-torch-rerun-", ignore_cleanup_errors=True) as folder:
+        if not is_unconfined and (obstacle := confinement.obstacle()):
+            raise Cannot(
+                f"a rerun could change your files or use the network, since {obstacle}. Add --unconfined to run anyway"
+            )
+        try:
+            found = copy.connection.recv() if copy.connection.poll(_READING_SECONDS) else None
+        except EOFError:
+            found = None
+        if not isinstance(found, Failure):
+            raise Cannot(found or "the failed process is too damaged to be read")
+        settings, supervisor = services.settings, os.getppid()
+        groups = memory.cgroups(Path(settings.proc_self))
+        limits = find_limits(settings.memory_limit, groups, lambda: [supervisor, *procfs.descendants(supervisor)])
+        yield found, Reruns(copy.connection, services.shell.user_ns, Path(folder), limits, not is_unconfined, progress.tick)
+
+
+def _serve(scene: Scene, connection: Connection) -> None:
+    """In the copy of the failed process."""
+    assert scene.incident
+    cells = scene.shell.history_manager.input_hist_parsed
+    try:
+        read = failure.read_scene(scene.incident, scene.frames, scene.shell.user_ns, cells)
+    except Cannot as reason:
+        connection.send(str(reason))
+    else:
+        connection.send(read.failure)
+        reruns.serve(read, connection)
