@@ -1,6 +1,6 @@
 """What the failing statement works on. Arguments are often expressions, so they are seen as the statement runs.
 
-This runs the user's code and reads data that may be the very cause of the crash: only for a confined, throwaway process.
+This runs the user's code, and reads data that may be the cause of the crash. It is for a confined, throwaway process.
 """
 
 import ast
@@ -18,7 +18,9 @@ from typing import Any, Literal
 from safe_torch.base.objects import is_a
 from safe_torch.rerun.experiments import statements
 
-Kind = Literal["", "array", "tensor", "pandas", "arrow", "polars", "sparse", "list", "dict", "lazy", "estimator", "call"]
+Kind = Literal[
+    "", "array", "tensor", "pandas", "arrow", "polars", "sparse", "list", "dict", "lazy", "estimator", "call"
+]
 Trait = Literal[
     "empty", "not finite", "read-only", "misaligned", "not contiguous", "mapped", "unscaled", "repetitive", "extreme"
 ]
@@ -56,7 +58,9 @@ class Operand:
 def observe(statement: str, scope: dict[str, Any], tell: Callable[[Operand], None]) -> None:
     """Tells of each operand, and again when more is known. The process may crash or end at any point."""
     node = ast.parse(statement).body[0]
-    named = {name: scope[name] for name in (*statements.names_read(node), *tables_queried(statement, scope)) if name in scope}
+    named = {
+        name: scope[name] for name in (*statements.names_read(node), *tables_queried(statement, scope)) if name in scope
+    }
     for name, value in named.items():
         tell(_outline(name, value))
     waiting = set(_expressions(node)) - named.keys()
@@ -185,7 +189,9 @@ def _contents(operand: Operand, value: Any) -> Iterator[Trait]:
     if operand.kind in ("array", "tensor"):
         yield from _layout(value)
     if value.size and value.dtype.kind in "fciu":
-        yield from _numbers(value if value.size <= _MOST_ELEMENTS else value[: len(value) * _MOST_ELEMENTS // value.size])
+        yield from _numbers(
+            value if value.size <= _MOST_ELEMENTS else value[: len(value) * _MOST_ELEMENTS // value.size]
+        )
 
 
 def _layout(array: Any) -> Iterator[Trait]:

@@ -134,9 +134,9 @@ def _swap_code(statement: Statement, module: types.CodeType) -> None:
     new = {(code.co_qualname, code.co_freevars): code for code in _nested(module) if "<" not in code.co_name}
     outermost = statement.function.partition(".")[0]
     for item in gc.get_objects():
-        if type(item) is types.FunctionType and (old := item.__code__).co_filename == statement.file:
-            if old.co_qualname.partition(".")[0] == outermost:
-                item.__code__ = new.get((old.co_qualname, old.co_freevars), old)
+        old = item.__code__ if type(item) is types.FunctionType else None
+        if old and old.co_filename == statement.file and old.co_qualname.partition(".")[0] == outermost:
+            item.__code__ = new.get((old.co_qualname, old.co_freevars), old)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -33,7 +33,7 @@ from typing import Any, NoReturn
 from safe_torch.base import linux, parking, procfs
 from safe_torch.evidence.memory_limits import Limit
 from safe_torch.examine import faults
-from safe_torch.forking.bare import bare_fork
+from safe_torch.forking.child import fork_with_threads
 from safe_torch.rerun import confinement
 from safe_torch.rerun.experiments import programs
 from safe_torch.rerun.experiments.detaching import detach
@@ -54,8 +54,7 @@ def serve(scene: Scene, connection: Connection) -> NoReturn:
     """In a copy of the failed process, which runs no code of the user's itself. It ends with the connection."""
     while True:
         task, scratch, is_confined = connection.recv()
-        if (pid := bare_fork()) == 0:
-            _run_and_end(functools.partial(_prepare, scratch, is_confined), functools.partial(_do, task, scene, scratch))
+        pid = _fork(scratch, is_confined, functools.partial(_do, task, scene, scratch))
         connection.send(pid)
         connection.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
@@ -73,7 +72,6 @@ def _prepare(scratch: Path, is_confined: bool) -> None:
         faults.allow_exit()
         for signum in (*parking.FATAL, signal.SIGALRM):
             linux.libc.signal(signum, ctypes.c_void_p(signal.SIG_DFL))
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         detach()
         output = os.open(scratch / _OUTPUT, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         os.dup2(output, 1)
@@ -99,9 +97,11 @@ def _no_input(*_: object) -> NoReturn:
     raise EOFError("a rerun has no keyboard")
 
 
-def _run_and_end(prepare: Callable[[], None], work: Callable[[], None]) -> NoReturn:
+def _fork(scratch: Path, is_confined: bool, work: Callable[[], None]) -> int:
+    if pid := fork_with_threads(functools.partial(_prepare, scratch, is_confined)):
+        return pid
     try:
-        prepare()
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         with faults.alternate_stack():
             work()
         os._exit(0)
@@ -136,7 +136,10 @@ class Reruns:
         """The answers that the task gave before it ended, however it did. What it wrote stays in `folder`."""
         scratch, answers = Path(tempfile.mkdtemp(dir=self.folder)), []
         outcome = self._in_copy(task, scratch, seconds, None)
-        with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), open(scratch / _ANSWERS, "rb") as file:
+        with (
+            contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError),
+            open(scratch / _ANSWERS, "rb") as file,
+        ):
             while True:
                 answers.append(pickle.load(file))
         return answers, outcome
@@ -147,11 +150,12 @@ class Reruns:
 
     def in_kernel(self, program: Program, seconds: float, seed: int = 0) -> Outcome:
         with self._scratch() as scratch:
-            if (pid := bare_fork()) == 0:
-                _run_and_end(functools.partial(_prepare, scratch, self.is_confined), functools.partial(_execute, program, self.namespace, seed))
+            pid = _fork(scratch, self.is_confined, functools.partial(_execute, program, self.namespace, seed))
             return self._watch(pid, functools.partial(_status_of, pid), scratch, seconds, program)
 
-    def fresh(self, program: Program, seconds: float, environment: Mapping[str, str], beside: Path | None = None) -> Outcome:
+    def fresh(
+        self, program: Program, seconds: float, environment: Mapping[str, str], beside: Path | None = None
+    ) -> Outcome:
         """With `beside`, it runs in a copy of that folder, and not in the notebook's."""
         with self._scratch() as scratch:
             if beside:
@@ -172,7 +176,9 @@ class Reruns:
                 )
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 _be_expendable(process.pid)
-            return self._watch(process.pid, lambda wait: process.wait() if wait else process.poll(), scratch, seconds, program)
+            return self._watch(
+                process.pid, lambda wait: process.wait() if wait else process.poll(), scratch, seconds, program
+            )
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
@@ -183,7 +189,9 @@ class Reruns:
         copy = self.failed_copy
         try:
             copy.send((task, scratch, self.is_confined))
-            return self._watch(copy.recv(), lambda wait: copy.recv() if wait or copy.poll() else None, scratch, seconds, program)
+            return self._watch(
+                copy.recv(), lambda wait: copy.recv() if wait or copy.poll() else None, scratch, seconds, program
+            )
         except (EOFError, ConnectionError):
             raise Cannot("the copy of the failed process has ended, as it does when memory runs short") from None
 

@@ -25,7 +25,9 @@ class Rows:
     def of(cls, runs: Iterable[range]) -> "Rows":
         merged: list[range] = []
         for run in filter(None, runs):
-            merged[-1:] = [range(merged[-1].start, run.stop)] if merged and merged[-1].stop == run.start else [*merged[-1:], run]
+            merged[-1:] = (
+                [range(merged[-1].start, run.stop)] if merged and merged[-1].stop == run.start else [*merged[-1:], run]
+            )
         return cls(tuple(merged))
 
     def __len__(self) -> int:

@@ -95,7 +95,7 @@ def makers(path: list[ast.stmt]) -> list[ast.stmt]:
     """The earlier assignments in the same function, or cell, from which the statement's inputs come. Latest first."""
     *outer, statement = path
     scope = next((node for node in reversed(outer) if isinstance(node, DEFINITIONS)), outer[0])
-    wanted, found = set(names_read(heading(statement))), []
+    wanted, found = set(names_read(heading(statement))), list[ast.stmt]()
     assignments = [each for each in ast.walk(scope) if isinstance(each, ast.Assign) and each is not statement]
     for node in sorted(assignments, key=lambda each: (each.lineno, each.col_offset), reverse=True):
         bound = {each.id for target in node.targets for each in ast.walk(target) if isinstance(each, ast.Name)}

@@ -127,7 +127,9 @@ def one_thread(case: Case) -> Iterator[Change]:
         if case.has(module) and case.ran_in(module, "arrow" if module == "pyarrow" else module):
             yield Change(f"one thread in {module}", prelude=line)
     if case.has("numpy") and importlib.util.find_spec("threadpoolctl"):
-        yield Change("one thread in BLAS and OpenMP", prelude="import threadpoolctl; threadpoolctl.threadpool_limits(1)")
+        yield Change(
+            "one thread in BLAS and OpenMP", prelude="import threadpoolctl; threadpoolctl.threadpool_limits(1)"
+        )
 
 
 _SERIAL = {"num_workers": 0, "use_threads": False, "parallel": False, "num_proc": None} | dict.fromkeys(
@@ -165,7 +167,9 @@ def _with_keyword(call: ast.Call, name: str, value: ast.expr | None) -> ast.Call
 def plain_kernels(case: Case) -> Iterator[Change]:
     """The compilers and fast paths that a library can do without."""
     if case.has("torch") and case.ran_in("inductor", "_dynamo"):
-        yield Change("eager mode in place of torch.compile", prelude="import torch; torch.compiler.set_stance('force_eager')")
+        yield Change(
+            "eager mode in place of torch.compile", prelude="import torch; torch.compiler.set_stance('force_eager')"
+        )
     if case.has("torch") and case.ran_in("torch"):
         yield Change("oneDNN (mkldnn) off", prelude="import torch; torch.backends.mkldnn.enabled = False")
     if case.has("torch") and case.ran_in("attention", "transformer"):
@@ -224,7 +228,9 @@ def wider_numbers(case: Case) -> Iterator[Change]:
             "tensor": "{}.float()" if wide == "float32" else "{}.double()",
         }
         if found := [each for each in case.operands if each.kind in forms and each.number in narrow]:
-            yield Change(f"the inputs as {wide}", case.edit({each.text: fill(forms[each.kind], each) for each in found}))
+            yield Change(
+                f"the inputs as {wide}", case.edit({each.text: fill(forms[each.kind], each) for each in found})
+            )
 
 
 def collector_off(case: Case) -> Iterator[Change]:
@@ -267,7 +273,13 @@ def other_hardware(case: Case) -> Iterator[Change]:
 
 def one_thread_from_the_start(case: Case) -> Iterator[Change]:
     if len(case.failure.incident.threads) > 1 and any(map(case.has, ("numpy", "polars", "torch", "pyarrow"))):
-        pools = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS", "POLARS_MAX_THREADS")
+        pools = (
+            "OMP_NUM_THREADS",
+            "OPENBLAS_NUM_THREADS",
+            "MKL_NUM_THREADS",
+            "RAYON_NUM_THREADS",
+            "POLARS_MAX_THREADS",
+        )
         yield Change("one thread in every pool, from the start", environment=dict.fromkeys(pools, "1"))
 
 

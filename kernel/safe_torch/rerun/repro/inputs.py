@@ -139,8 +139,8 @@ def _literal(value: Any) -> str:
 
 
 def _enclosed(kind: type, members: list[str]) -> str:
-    opening, closing = {list: "[]", tuple: "()", dict: "{}"}[kind]
-    return opening + ", ".join(members) + "," * (kind is tuple and len(members) == 1) + closing
+    brackets = "[]" if kind is list else "()" if kind is tuple else "{}"
+    return brackets[0] + ", ".join(members) + "," * (kind is tuple and len(members) == 1) + brackets[1]
 
 
 def holds_secret(data: bytes) -> bool:

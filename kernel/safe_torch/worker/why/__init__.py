@@ -19,6 +19,10 @@ def subcommands(services: Services) -> list[Subcommand]:
         commands.repro(services, arguments)
 
     return [
-        Subcommand("why", _OPTIONS, "Rerun the last failure, one change at a time, to find a cure.", why, lambda: _FLAGS),
-        Subcommand("repro", f"FOLDER {_OPTIONS}", "Write a script that fails as the last cell did.", repro, lambda: _FLAGS),
+        Subcommand(
+            "why", _OPTIONS, "Rerun the last failure, one change at a time, to find a cure.", why, lambda: _FLAGS
+        ),
+        Subcommand(
+            "repro", f"FOLDER {_OPTIONS}", "Write a script that fails as the last cell did.", repro, lambda: _FLAGS
+        ),
     ]

@@ -128,7 +128,10 @@ def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Ite
         settings, supervisor = services.settings, os.getppid()
         groups = memory.cgroups(Path(settings.proc_self))
         limits = find_limits(settings.memory_limit, groups, lambda: [supervisor, *procfs.descendants(supervisor)])
-        yield found, Reruns(copy.connection, services.shell.user_ns, Path(folder), limits, not is_unconfined, progress.tick)
+        yield (
+            found,
+            Reruns(copy.connection, services.shell.user_ns, Path(folder), limits, not is_unconfined, progress.tick),
+        )
 
 
 def _serve(scene: Scene, connection: Connection) -> None:
