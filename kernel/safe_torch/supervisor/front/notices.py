@@ -27,7 +27,7 @@ class Report:
 
     @property
     def lines(self) -> list[str]:
-        return text.render(self.incident, "" if self.path else self.saved)
+        return text.render(self.incident, "" if self.path else self.saved, with_values=True)
 
     @property
     def error(self) -> dict[str, Any]:
