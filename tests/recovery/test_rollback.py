@@ -152,10 +152,10 @@ def test_a_failed_promotion_falls_back_to_a_fresh_process(open_notebook, failure
 
 
 def test_an_unknown_ipykernel_layout_turns_snapshots_off(open_notebook):
-    nb = open_notebook(arguments=["--IPKernelApp.exec_lines=del get_ipython().kernel._kernel_modules"])
+    nb = open_notebook(arguments=["--IPKernelApp.exec_lines=del get_ipython().kernel._stderr"])
     nb.ok("x = 1")
     state = nb.crash().state
-    assert "all variables were lost" in state and "_kernel_modules" in state
+    assert "all variables were lost" in state and "_stderr" in state
     assert nb.value("6 * 7") == "42"
 
 

@@ -178,7 +178,7 @@ class Supervisor:
         routes, answers = Routes(store, workers, self.move, orphans), self.answers
         self.offer = RescueOffer(store, self.timeline, notebook, self.notices, self._why_no_checkpoint)
         self.lender = Lender(store, self.offer, self.tasks, relay.pump)
-        self.recovery = Recovery(routes, examiner.examine, notebook, self.offer, self.reporter, answers)
+        self.recovery = Recovery(routes, examiner, notebook, self.offer, self.reporter, answers)
         self.on_request = RequestedSwitches(routes, self.timeline, notebook, self.offer, answers)
         self.switch = Switch(
             lifecycle, self.tasks, relay, answers, routes, self.debug_session.replay, self.recovery.report_failed_start

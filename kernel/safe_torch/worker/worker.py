@@ -20,7 +20,7 @@ from safe_torch.protocol.checkpoints import SeekCheckpoint
 from safe_torch.protocol.files import Children
 from safe_torch.protocol.handles import RELAY_IDENTITY, Handles
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker import post_mortem, saving
+from safe_torch.worker import post_mortem, saving, why
 from safe_torch.worker.agent import Agent, Instruction
 from safe_torch.worker.checkpoint.checkpoints import Checkpoints
 from safe_torch.worker.descriptors.descriptors import StandardStreams
@@ -104,6 +104,7 @@ class Worker:
                 "undo", "Put the variables back as they were before the last cell.", lambda: request("undo")
             ),
             magic.with_flags("refresh", "When this cell ends, move to a fresh process.", lambda: request("refresh")),
+            *why.subcommands(services),
             *saving.subcommands(services),
         ]
         magic.install(shell, subcommands, lambda: tell(messages.VariablesChanged()))
@@ -128,7 +129,13 @@ class Worker:
         internals.record_missed_cells(self._app.shell, session_info.missed_cells, session_info.next_count)
         internals.create_subshells(self._app, session_info.subshells)
         internals.wake_on_signals(self._loop)
-        Agent(self._supervisor_link.link, self._app.shell, self._take_order, self._gpu.fetch).start()
+        Agent(
+            self._supervisor_link.link,
+            self._app.shell,
+            self._take_order,
+            self._gpu.fetch,
+            self._readers.keep_failed_copy,
+        ).start()
 
     def _take_order(self, order: Instruction) -> None:
         """On the agent's thread."""
@@ -172,7 +179,7 @@ class Worker:
             internals.record_missed_cells(self._app.shell, session_info.missed_cells, session_info.next_count)
             notes = [
                 *self._checkpoints.leaving_notes,
-                *post_mortem.locals_in_words(self._app.shell, self._checkpoints.rescued_frames),
+                *post_mortem.locals_in_words(self._checkpoints.rescued_frames),
                 *self._ready.notes,
             ]
         self._say_ready(msgspec.structs.replace(self._ready, notes=notes), has_new_state=True)

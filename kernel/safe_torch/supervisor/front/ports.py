@@ -25,6 +25,8 @@ _KINDS = {"shell": zmq.ROUTER, "control": zmq.ROUTER, "stdin": zmq.ROUTER, "iopu
 class Connection(ConnectionFileMixin):
     """The connection file. As with the stock kernel, one that does not exist yet is written."""
 
+    secret_key = public_key = b""
+
     @classmethod
     def from_arguments(cls, arguments: Sequence[str]) -> "Connection":
         parser = argparse.ArgumentParser(prog="safe-torch", add_help=False, allow_abbrev=False)
@@ -42,13 +44,18 @@ class Connection(ConnectionFileMixin):
             connection.load_connection_file()
         return connection
 
+    def load_connection_info(self, info: Any) -> None:
+        """jupyter_client before 8.9 does not read the keys, though a newer server may have written them."""
+        super().load_connection_info(info)
+        self.secret_key, self.public_key = (info.get(f"curve_{kind}key", "").encode() for kind in ("secret", "public"))
+
     def details(self) -> dict[str, Any]:
         info = self.get_connection_info().items()
         return {name: value.decode() if isinstance(value, bytes) else value for name, value in info}
 
     def bind(self, socket: zmq.Socket[bytes], channel: str) -> None:
-        if (secret := getattr(self, "curve_secretkey", None)) is not None:  # from jupyter_client 8.9
-            socket.curve_secretkey, socket.curve_publickey = secret, self.curve_publickey or b""
+        if self.secret_key:
+            socket.curve_secretkey, socket.curve_publickey = self.secret_key, self.public_key
             socket.curve_server = True
         port = getattr(self, f"{channel}_port")
         if self.transport == "ipc":

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from safe_torch.base import procfs
+from safe_torch.evidence.endings import UNKNOWN_STATUS, status_in_words
 from safe_torch.protocol import messages, questions
 from safe_torch.protocol.files import ExitStatuses
 from safe_torch.protocol.link import LinkToProcess
@@ -24,7 +25,6 @@ T = TypeVar("T")
 
 _PARKING_CHECK_SECONDS = 0.2
 _STRANGER_CHECK_SECONDS = 0.05
-UNKNOWN_STATUS = -255  # no signal has this number
 _DYING_SECONDS = 30  # a process stuck in a driver can outlast SIGKILL
 
 
@@ -34,19 +34,6 @@ class ProcessFailed(Exception):
 
 def why_it_failed(error: Exception) -> str:
     return str(error) if isinstance(error, ProcessFailed | OSError) else f"there was {internal_error(error)}"
-
-
-def status_in_words(status: int) -> str:
-    if status == UNKNOWN_STATUS:
-        return "it is gone"
-    return f"it died of {signal_name(-status)}" if status < 0 else f"it exited with status {status}"
-
-
-def signal_name(signum: int) -> str:
-    try:
-        return signal.Signals(signum).name
-    except ValueError:
-        return f"signal {signum}"
 
 
 def send_signal(pid: int, signum: int) -> None:

@@ -1,7 +1,6 @@
 """The switch after a failure: examine the worker, roll back, and report."""
 
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from safe_torch.base.incident import Incident
@@ -11,9 +10,9 @@ from safe_torch.supervisor.front.answers import Answers
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.notices import Report
 from safe_torch.supervisor.lifecycle import Failure
-from safe_torch.supervisor.processes.process import Process
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.blame import Suspicions
+from safe_torch.supervisor.recovery.examination import Examiner
 from safe_torch.supervisor.recovery.offer import RescueOffer
 from safe_torch.supervisor.recovery.query_values import warnings_of_short_files
 from safe_torch.supervisor.recovery.routes import Outcome, Routes
@@ -22,13 +21,11 @@ from safe_torch.supervisor.recovery.written_files import WrittenFiles
 from safe_torch.supervisor.reporting.reporter import Reporter
 from safe_torch.supervisor.snapshots.snapshot import Snapshot
 
-Examine = Callable[[WorkerHandle, Failure], Awaitable[Incident]]
-
 
 @dataclass
 class Recovery:
     routes: Routes
-    examine: Examine
+    examiner: Examiner
     notebook: Notebook
     offer: RescueOffer
     reporter: Reporter
@@ -41,12 +38,11 @@ class Recovery:
     async def run(self, failure: Failure, worker: WorkerHandle, progress: SwitchProgress) -> None:
         failed_at = time.monotonic()
         self._suspicions.note_threads(worker.pid, self._store.newest)
-        incident = await self.examine(worker, failure)
-        failed_copy: Process | str = "this failure left no copy of the process"
+        incident, failed_copy, why_no_copy = await self.examiner.examine_and_copy(worker, failure)
         files = OpenFilesAtExit(worker.files.written, time.time())
         snapshot = await self._store.wait_for_pending()
         written_files = WrittenFiles(worker, snapshot, self.notebook, incident)
-        self.offer.make(incident, failed_copy, failed_at)
+        self.offer.make(incident, failed_copy or why_no_copy, failed_at)
         self._store.note_files_at_exit(files)
         successor, incident.state = progress.outcome = await self._roll_back(snapshot, incident)
         if successor and not incident.state.lost_cells:
@@ -59,7 +55,7 @@ class Recovery:
         self.answers.after_failure(report, then_debug=bool(successor and successor.debugs_failures))
 
     async def report_failed_start(self, worker: WorkerHandle | None, error: Exception) -> Report:
-        incident = await self.examine(worker, Failure("crash")) if worker else Incident("exit")
+        incident = await self.examiner.examine(worker, Failure("crash")) if worker else Incident("exit")
         incident.activity = "start-up"
         if isinstance(error, OSError):
             incident.last_words.append(str(error))

@@ -71,7 +71,7 @@ class RescueOffer:
         kept.why_no_checkpoint = self.why_cell_has_no_checkpoint() if self.timeline.running else ""
         self._replaced = self._replace(kept)
         if isinstance(failed_copy, str):
-            kept.why_no_copy = f"there is no copy of the process in which {cell} failed, as {failed_copy}"
+            kept.why_no_copy = f"there is no copy of the process in which {cell} failed, because {failed_copy}"
         else:
             kept.failed_copy = self.store.add_failed_copy(failed_copy)
         if kept.checkpoint:
@@ -225,7 +225,7 @@ class RescueOffer:
         return []
 
     def _locals(self) -> list[str]:
-        names = getattr(self._kept.incident, "locals_worth_keeping", [])[:6]
+        names = self._kept.incident.locals_worth_keeping[:6] if self._kept.incident else []
         return (
             [f"%safe rescue {' '.join(names)} copies {'those locals' if names[1:] else 'that local'}."] if names else []
         )

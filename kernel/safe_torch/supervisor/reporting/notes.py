@@ -8,11 +8,11 @@ from typing import Any
 from safe_torch.base import parking, patterns, secrets
 from safe_torch.base.incident import Incident
 from safe_torch.base.words import signal_in_words
+from safe_torch.evidence.endings import signal_name
 from safe_torch.report import full, text
 from safe_torch.supervisor.front.ledger import Ledger, Request
 from safe_torch.supervisor.front.native_output import Tail
 from safe_torch.supervisor.front.notices import Notices
-from safe_torch.supervisor.processes.process import signal_name
 from safe_torch.supervisor.reporting.reporter import Reporter
 
 _MAY_BE_ABOUT_A_GPU = re.compile("cuda|cublas|cudnn|triton|nccl|device", re.IGNORECASE)

@@ -44,8 +44,8 @@ def install(
     return subcommand
 
 
-def locals_in_words(shell: Any, rescued_frames: list[FrameType]) -> list[str]:
-    if names := list(locals_of(shell, rescued_frames)):
+def locals_in_words(rescued_frames: list[FrameType]) -> list[str]:
+    if names := list(locals_of(rescued_frames)):
         return [
             f"%debug and %safe rescue NAME reach the locals of the functions that were running: {listed(names, 12)}."
         ]

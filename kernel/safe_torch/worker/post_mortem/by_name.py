@@ -26,7 +26,7 @@ _COMPLETION_SECONDS = 2.0
 
 def rescue(services: Services, names: list[str], rescued_frames: list[FrameType]) -> None:
     """After a rescue of the checkpoint, its frames come first: their locals are linked to the present variables."""
-    namespace, at_hand = services.shell.user_ns, locals_of(services.shell, rescued_frames)
+    namespace, at_hand = services.shell.user_ns, locals_of(rescued_frames)
     names, sentences = list(dict.fromkeys(names)), []
     values = {name: at_hand[name] for name in names if name in at_hand}
     if values:
@@ -54,7 +54,7 @@ def rescue(services: Services, names: list[str], rescued_frames: list[FrameType]
 
 
 def names_on_offer(services: Services, rescued_frames: list[FrameType]) -> list[str]:
-    names = list(locals_of(services.shell, rescued_frames))
+    names = list(locals_of(rescued_frames))
     try:
         with services.copies.start("rescue", _send, [], {}) as copy:
             return names + (copy.connection.recv() if copy.connection.poll(_COMPLETION_SECONDS) else [])
@@ -103,8 +103,8 @@ def _send(scene: Scene, connection: Connection, names: list[str], skip: dict[Ste
     """In the copy. If another thread failed, the functions of the cell that waited for it count too."""
     innermost = sys._current_frames().get(threading.main_thread().ident or 0)
     cells_frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
-    available = locals_of(scene.shell, scene.frames)
-    for further_out in (locals_of(scene.shell, cells_frames), describe.variables_of(scene.shell)):
+    available = locals_of(scene.frames)
+    for further_out in (locals_of(cells_frames), describe.variables_of(scene.shell)):
         available |= {name: value for name, value in further_out.items() if name not in available}
     connection.send(list(available))
     if names and available.keys() >= set(names):

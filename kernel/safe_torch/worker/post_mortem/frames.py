@@ -1,11 +1,11 @@
 """The part of a stack that is the user's to see."""
 
 import itertools
-import sysconfig
 from types import FrameType, TracebackType
 from typing import Any
 
-_LIBRARIES = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+from safe_torch.examine import scopes
+
 _KERNELS = ("safe_torch.", "IPython.", "ipykernel.")
 
 
@@ -28,21 +28,15 @@ def as_traceback(frames: list[FrameType]) -> TracebackType | None:
     return traceback
 
 
-def locals_of(shell: Any, frames: list[FrameType], of_libraries: bool = False) -> dict[str, Any]:
+def locals_of(frames: list[FrameType]) -> dict[str, Any]:
     """Of the user's functions. Where several have a name, the innermost counts."""
     found: dict[str, Any] = {}
     for frame in visible(frames):
-        if frame.f_code.co_name != "<module>" and (of_libraries or _is_users(shell, frame)):
+        if frame.f_code.co_name != "<module>" and scopes.is_users(frame):
             found |= {
                 name: value for name, value in frame.f_locals.items() if name.isidentifier() and name not in found
             }
     return found
-
-
-def _is_users(shell: Any, frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    is_installed = file.startswith((*_LIBRARIES, "<frozen")) or "/site-packages/" in file or "/dist-packages/" in file
-    return frame.f_globals is shell.user_global_ns or not is_installed
 
 
 def _module(frame: FrameType) -> str:
