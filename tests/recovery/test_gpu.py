@@ -135,3 +135,48 @@ def test_a_rescue_after_a_crash_takes_the_frozen_part_from_the_present_kernel(op
     assert nb.value("gpu.get(model[1])") == "[0.0]"
     assert "Not " not in nb.ok("%safe rescue", 120).state
     assert nb.value("gpu.get(model[0][-1]), gpu.get(model[1])") == "(999999.0, [1.0])"
+
+
+def test_memory_of_every_kind_is_as_it_was_or_named(open_with_gpu):
+    """More than half of the device is in use, so the tensors fit again only if no copy holds the old ones."""
+    nb = open_with_gpu(size=200_000_000)
+    nb.ok(
+        "import mmap, numpy as np, torch; large = gpu.put(torch.ones(gpu.capacity() * 3 // 5, dtype=torch.uint8))\n"
+        "pinned, managed = gpu.pinned(torch.ones(9)), gpu.managed(torch.ones(9)); view = pinned.numpy()[:2]\n"
+        "shared, plain = torch.ones(9).share_memory_(), np.frombuffer(mmap.mmap(-1, 8))",
+        300,
+    )
+    wait_for_status(nb, "copied to", absent="not finished")
+    driver = "/dev/nvidia" if IS_REAL else f"{nb.folder}/context"
+    assert not [each.path for each in nb.snapshot().memory_maps() if each.path.startswith(driver)]
+    state = nb.run(f"for data in pinned, managed, shared, plain: data += 1\n{CRASH_WITHOUT_THE_GIL}", 400).state
+    assert "shared memory in plain were not undone" in state and "Not restored" not in state
+    assert nb.value("[float(data[0]) for data in (pinned, view, managed, shared)]") == "[1.0, 1.0, 1.0, 1.0]"
+    assert nb.value("gpu.holds(large), gpu.get(large[-1]), gpu.is_managed(managed)") == "(True, 1, True)"
+
+
+def test_a_capture_in_another_thread_is_left_alone_and_other_libraries_arrays_are_refused(open_with_gpu):
+    nb = open_with_gpu()
+    nb.ok("import pickle, sys, threading, torch, types; data = gpu.put(torch.ones(9)); done = []")
+    nb.ok(
+        "def capture():\n    with gpu.capturing(): begun.set(); may_end.wait()\n    done.append(True)\n"
+        "begun, may_end = threading.Event(), threading.Event()\n"
+        "(thread := threading.Thread(target=capture)).start(); begun.wait()"
+    )
+    assert "the GPU was still busy" in nb.ok("%safe status").shown
+    assert nb.value("may_end.set(); thread.join(); del thread, begun, may_end; done") == "[True]"
+    nb.ok(
+        "class ndarray:\n    def __reduce__(self): return list, (gpu.get(data),)\n"
+        "class Holder:\n    def __reduce__(self): return pickle.loads, (pickle.dumps(theirs),)\n"
+        "class ArrayImpl:\n"
+        "    def __init__(self, platform):\n"
+        "        self.sharding = types.SimpleNamespace(device_set=[types.SimpleNamespace(platform=platform)])\n"
+        "for name in 'cupy', 'jax._src.array':\n"
+        "    sys.modules[name] = module = types.ModuleType(name); module.ndarray, module.ArrayImpl = ndarray, ArrayImpl\n"
+        "theirs, holder, on_gpu, on_host = ndarray(), Holder(), ArrayImpl('gpu'), ArrayImpl('cpu'); del module"
+    )
+    state = nb.ok("%safe refresh", 120).state
+    assert "CuPy array" in state and "JAX array" in state
+    assert nb.value("[name in globals() for name in ('theirs', 'holder', 'on_gpu', 'on_host')]") == (
+        "[False, False, False, True]"
+    )

@@ -2,7 +2,10 @@
 
 - A copy of the process cannot read it: its memory is blank there, and every use is an error that is logged.
 - After a failed index, a misaligned word or a read of unmapped memory, every later use fails.
-- Its size is limited, and a process's share is held for as long as any process has that one's device file open.
+- Its size is limited, and a process's share is held for as long as any process has that one's device file open,
+  or maps it.
+- Its pinned memory is shared with copies of the process, and its managed memory is left out of them.
+- A use of it by any other thread ruins a graph's capture.
 
 `install` puts it in the place of torch's devices. An operation's results lie on it if any of its inputs do.
 """
@@ -10,28 +13,38 @@
 import bisect
 import contextlib
 import ctypes
+import fcntl
+import itertools
 import mmap
 import os
 import sys
+import threading
 import weakref
 from pathlib import Path
 
 from safe_torch.variables.gpu import devices
 
 NAME = "stand-in:0"
-_WIPE_ON_FORK = 18
+_DONT_FORK, _WIPE_ON_FORK = 10, 18
+_map = ctypes.CFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", ctypes.CDLL(None)))
+
+
+class Stream:
+    is_capturing = False
 
 
 class StandIn(devices.Devices):
     def __init__(self, folder=None, size=1 << 30):
         self.folder = Path(folder or os.environ["STAND_IN_FOLDER"])
         self.files = (str(self.folder / "context"),)
+        self.managed_files = (str(self.folder / "context-managed"),)
         self.size = int(os.environ.get("STAND_IN_SIZE", size))
         self.error = ""
         self.is_busy = False
         self.downloaded = self.uploads = self.seed = 0
         self.raising, self._unmapped = set(), set()
-        self._owner = None
+        self._owner = self._capturer = None
+        self._numbers = itertools.count()
         self._starts, self._sizes = [], {}
 
     # What a notebook does with it.
@@ -46,12 +59,34 @@ class StandIn(devices.Devices):
             return self._placed(value.detach(), misaligned).requires_grad_(value.requires_grad)
 
     def holds(self, tensor):
-        return self.device_of(tensor.untyped_storage()) is not None
+        return self._lies_here(tensor.untyped_storage())
 
     def get(self, tensor):
         """As `.tolist()`."""
         self._use()
         return tensor.tolist()
+
+    def pinned(self, tensor):
+        self._start()
+        return sys.modules["torch"].frombuffer(mmap.mmap(-1, tensor.nbytes), dtype=tensor.dtype).copy_(tensor)
+
+    def managed(self, tensor):
+        return sys.modules["torch"].frombuffer(self._allocate_managed(tensor.nbytes), dtype=tensor.dtype).copy_(tensor)
+
+    def is_managed(self, tensor):
+        self.note_mappings()
+        return self.device_of(tensor.untyped_storage()) == devices.MANAGED
+
+    @contextlib.contextmanager
+    def capturing(self):
+        stream = Stream()
+        stream.is_capturing, self._capturer = True, threading.current_thread()
+        yield
+        was_ruined, stream.is_capturing, self._capturer = self._capturer is None, False, None
+        assert not was_ruined, "operation failed due to a previous error during capture"
+
+    def capacity(self):
+        return self.size
 
     def unmap(self, tensor):
         self._unmapped.add(tensor.untyped_storage().data_ptr())
@@ -65,10 +100,27 @@ class StandIn(devices.Devices):
         return self._owner is not None
 
     def device_of(self, storage):
+        return NAME if self._lies_here(storage) else super().device_of(storage)
+
+    def _stream_classes(self):
+        return [Stream]
+
+    def _is_capturing(self, stream):
+        return stream.is_capturing
+
+    def _allocate_managed(self, size):
+        self._start()
+        with open(f"{self.managed_files[0]}-{os.getpid()}-{next(self._numbers)}", "w+b") as file:
+            file.truncate(size)
+            address = _map(0, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _DONT_FORK)
+        return (ctypes.c_char * size).from_address(address)
+
+    def _lies_here(self, storage):
         if storage.device.type != "cpu" or not self._starts:
-            return None
+            return False
         start = self._starts[bisect.bisect_right(self._starts, storage.data_ptr()) - 1]
-        return NAME if start <= storage.data_ptr() < start + self._sizes[start] else None
+        return start <= storage.data_ptr() < start + self._sizes[start]
 
     def is_idle(self, streams=()):
         self._use()
@@ -89,6 +141,8 @@ class StandIn(devices.Devices):
 
     def upload(self, storage, device):
         self.uploads += 1
+        if device == devices.MANAGED:
+            return super().upload(storage, device)
         return self.put(devices.bytes_of(storage)).untyped_storage()
 
     def read_state(self):
@@ -106,6 +160,9 @@ class StandIn(devices.Devices):
             self._owner, self._context = os.getpid(), self.folder / f"context-{os.getpid()}"
             os.mkfifo(self._context)
             self._descriptor = os.open(self._context, os.O_RDWR)
+            with open(f"{self._context}-map", "w+b") as file:  # The lock lasts until the last map of it is gone.
+                fcntl.flock(file, fcntl.LOCK_EX)
+                _map(0, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
             self._watch_operations()
         self._use()
 
@@ -114,6 +171,8 @@ class StandIn(devices.Devices):
             with open(self.folder / "touched-from-a-copy", "a") as log:
                 print(os.getpid(), file=log)
             raise RuntimeError("CUDA error: initialization error")
+        if self._capturer not in (None, threading.current_thread()):
+            self._capturer = None
         if self.error:
             raise RuntimeError(self.error)
 
@@ -129,12 +188,10 @@ class StandIn(devices.Devices):
             raise RuntimeError("this output of a graph has been overwritten")
 
     def _used_by_others(self):
-        used = 0
-        for context in set(self.folder.glob("context-*")) - {self._context}:
-            with contextlib.suppress(OSError):  # Nobody has it open any more.
-                os.close(os.open(context, os.O_WRONLY | os.O_NONBLOCK))
-                used += int((self.folder / f"used-{context.name}").read_text() or 0)
-        return used
+        shares = set(self.folder.glob("used-*")) - {self.folder / f"used-{self._context.name}"}
+        contexts = {share: self.folder / share.name.removeprefix("used-") for share in shares}
+        held = (share for share, context in contexts.items() if _is_open(context) or _is_mapped(f"{context}-map"))
+        return sum(int(share.read_text() or 0) for share in held)
 
     def _placed(self, tensor, misaligned=False):
         torch = sys.modules["torch"]
@@ -196,6 +253,23 @@ class StandIn(devices.Devices):
             os.close(self._descriptor)
 
 
+def _is_open(fifo):
+    try:
+        os.close(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _is_mapped(path):
+    with open(path) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 def install():
     """In a kernel, as it starts."""
     devices.DEVICES = StandIn()
@@ -213,6 +287,28 @@ class RealDevice:
 
     def get(self, tensor):
         return tensor.tolist()
+
+    def pinned(self, tensor):
+        return tensor.pin_memory()
+
+    def managed(self, tensor):
+        memory = devices.DEVICES._allocate_managed(tensor.nbytes)
+        return sys.modules["torch"].frombuffer(memory, dtype=tensor.dtype).copy_(tensor)
+
+    def is_managed(self, tensor):
+        devices.DEVICES.note_mappings()
+        return devices.DEVICES.device_of(tensor.untyped_storage()) == devices.MANAGED
+
+    @contextlib.contextmanager
+    def capturing(self):
+        torch = sys.modules["torch"]
+        number = torch.ones(1, device="cuda")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            number += 1
+            yield
+
+    def capacity(self):
+        return sys.modules["torch"].cuda.mem_get_info()[0]
 
     def fail(self):
         torch = sys.modules["torch"]

@@ -1,5 +1,6 @@
 """Host copies follow the device within their budgets, harm nothing, and are never handed out stale in silence."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from safe_torch.variables.gpu import fetching, host_copies
 from safe_torch.variables.gpu.checksums import CHUNK_BYTES
-from safe_torch.variables.gpu.devices import bytes_of
+from safe_torch.variables.gpu.devices import Devices, bytes_of
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.reasons import CannotMove
 from variables.stand_in_device import StandIn
@@ -232,6 +233,27 @@ def test_without_a_device_nothing_is_imported_or_said():
         "print(repr(copies.summary()), {'torch', 'numpy', 'cloudpickle'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "'' set()\n"
+
+
+def test_reading_the_state_leaves_the_current_device_alone(monkeypatch):
+    """As in torch 2.8 and 2.9, asking for a device's share makes it current."""
+    current = [0]
+
+    @contextlib.contextmanager
+    def device(index):
+        before, current[0] = current[0], index
+        yield
+        current[0] = before
+
+    backend = types.SimpleNamespace(
+        current_device=lambda: current[0],
+        device_count=int,
+        device=device,
+        get_per_process_memory_fraction=lambda index: current.__setitem__(0, index) or 0.5,
+    )
+    monkeypatch.setattr(Devices, "_initialised_backends", lambda _: {"other": backend})
+    monkeypatch.setattr(Devices, "_started", lambda *_: [0, 1])
+    assert Devices().read_state()["other"]["shares"] == {0: 0.5, 1: 0.5} and current == [0]
 
 
 def test_host_tensors_need_no_copies():
