@@ -172,8 +172,8 @@ def test_a_capture_in_another_thread_is_left_alone_and_other_libraries_arrays_ar
         "    def __init__(self, platform):\n"
         "        self.sharding = types.SimpleNamespace(device_set=[types.SimpleNamespace(platform=platform)])\n"
         "for name in 'cupy', 'jax._src.array':\n"
-        "    sys.modules[name] = module = types.ModuleType(name); module.ndarray, module.ArrayImpl = ndarray, ArrayImpl\n"
-        "theirs, holder, on_gpu, on_host = ndarray(), Holder(), ArrayImpl('gpu'), ArrayImpl('cpu'); del module"
+        "    sys.modules[name] = it = types.ModuleType(name); it.ndarray, it.ArrayImpl = ndarray, ArrayImpl\n"
+        "theirs, holder, on_gpu, on_host = ndarray(), Holder(), ArrayImpl('gpu'), ArrayImpl('cpu'); del it"
     )
     state = nb.ok("%safe refresh", 120).state
     assert "CuPy array" in state and "JAX array" in state

@@ -4,7 +4,7 @@ import msgspec
 
 from safe_torch.protocol.tagged import AnsweredWith
 
-FILE_AT_FAILURE = "safe-torch-gpu-at-failure"  # a file in memory, which a failed worker shares with its copy
+FILE_AT_FAILURE = "safe-torch-gpu-at-failure"  # a file in memory, which the copy of a failed worker makes
 
 
 class GpuCopies(msgspec.Struct, frozen=True):
@@ -30,4 +30,4 @@ class FetchFromGpu(AnsweredWith[GpuFetch], frozen=True):
     is_healthy: bool
     room: int
     seconds: float  # to wait for a busy device
-    is_for_its_copy: bool = False  # all as it is now, into the file that the failed worker shares with its copy
+    is_for_its_copy: bool = False  # all as it is now, for the copy of the failed worker

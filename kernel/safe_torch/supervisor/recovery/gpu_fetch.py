@@ -34,7 +34,7 @@ class GpuFetcher:
         can_be_fetched = snapshot.taken.gpu and snapshot.taken.gpu.can_be_fetched
         if can_be_fetched and not await self._fetch(worker, snapshot, is_healthy=False):
             return
-        if (file := _file_shared_with_its_copy(worker.pid)) is not None:
+        if (file := _file_of_failed_copy(worker.pid)) is not None:
             fetched, seconds = os.fstat(self.file).st_size if self.file is not None else 0, self.timeout / 4
             room = max(self.room_beside_a_copy_of(snapshot) - fetched, 0) // 2
             try:
@@ -76,10 +76,11 @@ class GpuFetcher:
         return found is not None
 
 
-def _file_shared_with_its_copy(pid: int) -> int | None:
-    """A failed worker has one only if it used a GPU and a copy of it was made."""
-    with contextlib.suppress(OSError):
-        for number in map(int, os.listdir(f"/proc/{pid}/fd")):
-            if procfs.descriptor_target(pid, number).startswith(f"/memfd:{FILE_AT_FAILURE}"):
-                return os.open(f"/proc/{pid}/fd/{number}", os.O_RDWR)
+def _file_of_failed_copy(worker: int) -> int | None:
+    """Such a copy is our child, and has one only if a GPU was in use. The copy of an earlier failure is older."""
+    for pid in procfs.children(os.getpid()):
+        with contextlib.suppress(OSError):
+            for number in map(int, os.listdir(f"/proc/{pid}/fd") if procfs.is_younger(pid, than=worker) else ()):
+                if procfs.descriptor_target(pid, number).startswith(f"/memfd:{FILE_AT_FAILURE}"):
+                    return os.open(f"/proc/{pid}/fd/{number}", os.O_RDWR)
     return None

@@ -1,7 +1,7 @@
 """What the device held when a cell failed, for the copy of the failed process, which cannot read it.
 
-The copy is made first, and shares this file in memory with the failed process. That then fills it, if it still can. The
-index comes last, so a process that is too damaged to finish leaves nothing that the copy would believe.
+The copy comes first, and makes a file in memory. The supervisor hands that to the failed process to fill. The index is
+written last, so a process that is too damaged to finish leaves nothing that the copy would believe.
 """
 
 import functools
@@ -18,16 +18,16 @@ from safe_torch.variables.memory import memory_of
 _END, _MARK = struct.Struct("Q16s"), b"safe-torch-index"  # the index's length, and a mark
 
 
+def write_index(file: int, places: dict[int, tuple[int, int] | None]) -> None:
+    """For each storage its offset and size in the file, or None if its host copy was found to be current."""
+    index = json.dumps(list(places.items())).encode()
+    os.pwrite(file, index + _END.pack(len(index), _MARK), os.fstat(file).st_size)
+
+
 class DataAtFailure:
     def __init__(self) -> None:
         self._path = f"/proc/self/fd/{memory_file(FILE_AT_FAILURE)}"
         self._read: dict[int, Any] = {}
-
-    def write_index(self, places: dict[int, tuple[int, int] | None]) -> None:
-        """For each storage its offset and size in the file, or None if its host copy was found to be current."""
-        index = json.dumps(list(places.items())).encode()
-        with open(self._path, "ab") as file:
-            file.write(index + _END.pack(len(index), _MARK))
 
     def was_unchanged(self, key: int) -> bool:
         return key in self._places and self._places[key] is None

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from safe_torch.variables.gpu.at_failure import write_index
 from safe_torch.variables.gpu.checksums import CHUNK_BYTES, Checksummer, chunks_in
 from safe_torch.variables.gpu.devices import bytes_of
 from safe_torch.variables.gpu.host_copies import WALK_LIMIT, HostCopies
@@ -68,7 +69,7 @@ def fetch_unchanged(copies: HostCopies, file: int, room: float, seconds: float) 
 def fetch_at_failure(copies: HostCopies, variables: Mapping[Any, Any], file: int, room: float, seconds: float) -> None:
     """From a process whose cell has failed, for its copy: what the device holds now, the smallest variables first."""
     deadline, devices = time.monotonic() + seconds, copies.devices
-    if not (copies.at_failure and copies.can_reach_the_device) or devices.is_recording():
+    if not copies.can_reach_the_device or devices.is_recording():
         return
     places: dict[int, tuple[int, int] | None] = {}
     with devices.unobserved():
@@ -90,7 +91,7 @@ def fetch_at_failure(copies: HostCopies, variables: Mapping[Any, Any], file: int
             elif storage.nbytes() <= room and (fetched := _fetch(copies, storage, file, (), deadline)):
                 places[key] = fetched.offset, fetched.size
                 room -= fetched.size
-    copies.at_failure.write_index(places)
+    write_index(file, places)
 
 
 def _fetch(

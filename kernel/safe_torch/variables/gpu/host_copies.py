@@ -30,6 +30,7 @@ from safe_torch.variables.steps import variable_name
 WALK_LIMIT = 100_000
 _SHORTEST_WALK_SECONDS = 0.5
 _POLL_SECONDS = 0.001
+_ANOTHER_PROCESS = -1
 _PRIVATE_MEMORY = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _OVER_LIMIT = "over gpu_copy_limit"
 _NO_ROOM = "too little host memory was free"
@@ -72,7 +73,7 @@ class HostCopies:
         self.failure = ""  # why the device is dead
         self.is_finished = True  # whether more time would change nothing
         self.left_out: dict[str, str] = {}  # by variable, why some of its data has no current copy
-        self.at_failure: DataAtFailure | None = None  # in a process that has failed, and in its copy
+        self.at_failure: DataAtFailure | None = None  # in the copy of a process that has failed
         self._reasons: dict[int, str] = {}
         self._has_entered_copy = False
         self._owner: int | None = None
@@ -125,6 +126,11 @@ class HostCopies:
         except Exception as error:  # the device's, which `%safe status` shows
             self.failure, self.is_finished = error_in_words(error), True
         self._note_what_is_left_out(inventory)
+
+    def note_failure(self) -> None:
+        """In the copy of a failed process, before it becomes dormant. The failed cell may have started the GPU."""
+        if self._owner is not None or self.devices.in_use():
+            self._owner, self.at_failure = _ANOTHER_PROCESS, DataAtFailure()
 
     def enter_copy(self, beneath_other_modes: bool = False) -> None:
         """First thing in a copy of the process that will read the variables. It may be called again."""

@@ -14,7 +14,6 @@ from safe_torch.base import procfs
 from safe_torch.examine import describe
 from safe_torch.protocol import messages
 from safe_torch.protocol.gpu import FetchFromGpu, GpuCopies, GpuFetch
-from safe_torch.variables.gpu.at_failure import DataAtFailure
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.origins import is_the_kernels
 from safe_torch.variables.reasons import CannotMove, error_in_words
@@ -60,12 +59,6 @@ class GpuKeeper:
             can_be_fetched=bool(copies.without_a_copy()),
             device_files=self._device_files(),
         )
-
-    def before_failure_copy(self) -> None:
-        """In a process that has failed. It does not call the driver."""
-        if self.copies.is_in_use:
-            self.copies.at_failure = DataAtFailure()
-            self.copies.devices.note_mappings()
 
     def fetch(self, question: FetchFromGpu, file: int) -> GpuFetch:
         """On the agent's thread, while the cell's thread waits or is parked."""

@@ -12,7 +12,6 @@ from safe_torch.protocol.messages import Promote
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import descriptors, restoring
 from safe_torch.worker.descriptors.changed.handle import Restoration
-from safe_torch.worker.descriptors.memory import Memory
 from safe_torch.worker.descriptors.relatives import Relatives, process_descriptor
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
@@ -48,8 +47,8 @@ def promote(
     revival.leave_out(context.threads_replaced)
     context.threads = revival.lost
     fixups.forget_waiters(context.threads, revival.stacks)
-    memory = getattr(fork_state, "memory", None) or Memory()
-    losses.name_all(describe.variables_of(app.shell), context, memory, hubs=[loop, app.kernel, app.shell.user_ns])
+    hubs = [loop, app.kernel, app.shell.user_ns]
+    losses.name_all(describe.variables_of(app.shell), context, fork_state.memory, hubs)
 
     internals.retire_plumbing(app)
     for number in fork_state.plumbing:
