@@ -6,16 +6,10 @@ from collections.abc import Callable
 from safe_torch.forking import calls, interpreter
 
 
-def _until_the_worker_says(thread: threading.Thread) -> bool:
-    import sys
-
-    return bool(sys.modules["safe_torch.worker.kernel.internals"].is_kernel_thread(thread))
-
-
 class Census:
     """After a fork, looking at a thread's object copies its pages. So that is done only when threads come or go."""
 
-    def __init__(self, is_plumbing: Callable[[threading.Thread], bool] = _until_the_worker_says) -> None:
+    def __init__(self, is_plumbing: Callable[[threading.Thread], bool]) -> None:
         self._is_plumbing = is_plumbing
         self.users: dict[int, threading.Thread] = {}
         self._plumbing: set[int] = set()

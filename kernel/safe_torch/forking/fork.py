@@ -24,6 +24,7 @@ from safe_torch.forking.pausing import NotStill, PausedThreads, Pauser
 
 _GO_BETWEEN_SECONDS = 2.0
 _TRYING_SECONDS, _FEWEST_TRIES = 0.25, 16  # one turn of another thread with the GIL can use up much of that time
+_MOST_SECONDS, _TRIES_OF_A_SLOW_FORK = 3.0, 2  # no further attempt begins after both
 _LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
 _Result = TypeVar("_Result")
 
@@ -44,8 +45,8 @@ class NeverStill(Exception):
 
 def when_still(census: Census, attempt: Callable[[set[int], set[int]], _Result]) -> _Result:
     """Repeats an attempt to fork for as long as it raises `NotStill`. It is given the plumbing's and the users' ids."""
-    deadline, obstacle = time.monotonic() + _TRYING_SECONDS, "the threads never paused"
     with ONE_AT_A_TIME, contextlib.ExitStack() as stack:
+        started, obstacle = time.monotonic(), "the threads could not all be paused in time"
         for tries in itertools.count(1):
             users, plumbing = census.take()
             try:
@@ -54,7 +55,10 @@ def when_still(census: Census, attempt: Callable[[set[int], set[int]], _Result])
             except NotStill as moved:
                 if moved.thread in users:
                     obstacle = f'thread "{users[moved.thread].name}" was running native code'
-            if tries >= _FEWEST_TRIES and time.monotonic() > deadline:
+            spent = time.monotonic() - started
+            if tries >= _FEWEST_TRIES and spent > _TRYING_SECONDS:
+                break
+            if tries >= _TRIES_OF_A_SLOW_FORK and spent > _MOST_SECONDS:
                 break
             if tries == _FEWEST_TRIES // 2:
                 stack.enter_context(gil.switch_interval(_LONG_SWITCH_INTERVAL))

@@ -31,7 +31,6 @@ _DESCRIPTOR_HEADER, _DESCRIPTOR_BYTES = 704, 1024
 _ROBUST_LIST_BYTES = 24
 
 _syscall = ctypes.PYFUNCTYPE(*[ctypes.c_long] * 8)(("syscall", libc))
-_clone = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_long] * 7)(("clone", libc))
 
 
 class Unsupported(Exception):
@@ -51,6 +50,7 @@ class Machine:
             raise Unsupported("this system does not show what threads wait for")
         if _word_from(lambda out: call(_ARCH_PRCTL, _SHADOW_STACK_STATUS, out)):
             raise Unsupported("shadow stacks are on")
+        self._clone = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_long] * 7)(("clone", libc))
         self._find_descriptor_layout()
         self._stubs = map_page()
         write_code(self._stubs, stubs.CODE)
@@ -127,7 +127,7 @@ class Machine:
         revival.robust_list, revival.frame = descriptor + self._robust_list_at, frame
         revival.rseq, revival.rseq_size = descriptor + self._rseq_at, self._rseq_size
         start, id_at, cleared = self._stubs + stubs.REVIVE_AT, descriptor + self._id_at, descriptor + self._cleared_at
-        thread_id = _clone(start, top, _AS_THREAD, top, id_at, descriptor, cleared)
+        thread_id = self._clone(start, top, _AS_THREAD, top, id_at, descriptor, cleared)
         if thread_id < 0:
             raise OSError("the system refused to start a thread")
         return thread_id
@@ -140,7 +140,7 @@ class Machine:
         """
         libc.pthread_detach(ctypes.c_void_p(descriptor))  # it does nothing to one that is detached already
         id_at, cleared = descriptor + self._id_at, descriptor + self._cleared_at
-        return _clone(address_of(libc.pthread_exit), (frame - 256) & ~15, _AS_THREAD, 0, id_at, descriptor, cleared)
+        return self._clone(address_of(libc.pthread_exit), (frame - 256) & ~15, _AS_THREAD, 0, id_at, descriptor, cleared)
 
     def mark_as_ended(self, descriptor: int) -> None:
         """As the system does when a thread exits, so that pthread_join returns."""

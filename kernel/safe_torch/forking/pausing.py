@@ -6,6 +6,7 @@ Invariants:
 - We never let go of the GIL. Handing it to a paused thread that had asked for it would leave us both waiting.
 
 A thread that has not run since its last pause is still in the same wait with the same registers. It is left alone.
+So many idle threads are dear only once: they are paused last, and an attempt that fails keeps those that it has done.
 """
 
 import contextlib
@@ -24,7 +25,8 @@ from safe_torch.forking.calls import Call
 from safe_torch.forking.gil import Gil, switch_interval
 from safe_torch.forking.machine import Machine
 
-_TICK_SECONDS = 0.025
+_TICK_SECONDS, _FEWEST_TICKS = 0.025, 4
+_SECONDS_PER_THREAD = 0.002  # added to a tick, for each that is to be paused: their waking must not starve us
 # A paused thread goes on by itself after this long without word from us: we may be stuck on something that it holds.
 _GATHERING_TIMEOUT, _FORK_TIMEOUT, _EDITING_TIMEOUT = 0.1, 1.0, 10.0
 # How long a thread that is not paused waits before it demands the GIL. It is also how long we wait to get it back.
@@ -32,8 +34,12 @@ _GATHERING_INTERVAL, _FORK_INTERVAL = 0.05, 1.0
 _RESTING_SECONDS = 0.08  # for a thread to leave a call or code in which it cannot be paused
 _ANSWER_SECONDS = 0.5  # for a thread to get a processor, on a loaded machine
 _FURTHER_CHANCES = 4  # for a thread that was paused the last time, or is new
-_RETURN_SECONDS = 0.002
+_RETURN_SECONDS = 0.002  # for a thread to be back in its wait
+_SLEEPERS_RETURN_SECONDS = 0.2  # if we miss that, it has to be paused again the next time
+_BATCH = 32  # sleepers that are woken at once
+_ATTEMPT_SECONDS = 1.0  # no batch begins after this
 _LOOKS_AT_A_RUNNER = 2  # before it is paused in mid-stride
+_BACK_AT_WORK = 5_000_000  # nanoseconds of its time, after which it is not just on its way back to sleep
 _LEFT_OUR_HANDLER = 200_000  # nanoseconds of its time, after which a running thread surely has
 _SYSCALL, _MOVE_TO_EAX, _EINTR = b"\x0f\x05", 0xB8, -4
 _VECTORS_SIZE_AT, _LEGACY_VECTORS_BYTES = 468, 512
@@ -44,9 +50,6 @@ class NotStill(Exception):
 
     def __init__(self, thread: int | None = None) -> None:
         self.thread = thread
-
-
-Unsettled = NotStill
 
 
 class Traits(NamedTuple):
@@ -108,25 +111,40 @@ class Pauser:
         self._plumbing, self._held = plumbing, dict[int, stubs.Request]()
         everyone = calls.other_threads()
         self._forget_all_but(everyone)
-        still, pid, is_whole = PausedThreads(plumbing=plumbing), os.getpid(), False
+        still, pid = PausedThreads(plumbing=plumbing), os.getpid()
         try:
             self._asleep = {number: each for number, each in self._asleep.items() if _is_asleep(number, each)}
             still.paused = dict(self._asleep)
             with switch_interval(_GATHERING_INTERVAL):
-                self._pause(everyone - self._asleep.keys(), still)
-            self._insist_on(still.missing)
+                self._pause_in_turn(everyone - self._asleep.keys(), still)
             self._hold_for(_FORK_TIMEOUT + 4 * self.fork_seconds)
             self._switches = self._gil.switches()
             still.disturbed = (self._held.keys() | still.missing) - plumbing
             with switch_interval(_FORK_INTERVAL):
                 self.check(still)
-                is_whole = not still.missing
                 yield still
         finally:
             if os.getpid() == pid:
-                self._release(still, is_whole)
+                self._release(still)
             else:  # a fork's child, in which none of these threads exists
                 self._forget_all_but(set())
+
+    def _pause_in_turn(self, threads: set[int], still: PausedThreads) -> None:
+        deadline = time.monotonic() + _ATTEMPT_SECONDS
+        is_many = len(threads) > _BATCH
+        self._tick = _TICK_SECONDS + is_many * len(threads) * _SECONDS_PER_THREAD
+        sleepers = [number for number in threads - self._plumbing if self._seems_idle(number)] if is_many else []
+        self._pause(threads.difference(sleepers), still)
+        for start in range(0, len(sleepers), _BATCH):
+            if time.monotonic() > deadline and start:
+                raise NotStill
+            self._hold_for(_GATHERING_TIMEOUT)
+            self._pause(set(sleepers[start : start + _BATCH]), still)
+        self._insist_on(still.missing)
+
+    def _seems_idle(self, number: int) -> bool:
+        call = calls.of_thread(number)
+        return call is not None and call.number in (calls.FUTEX, calls.CLOCK_NANOSLEEP) and not self._is_about_gil(call)
 
     def _insist_on(self, missing: set[int]) -> None:
         """Losing a thread is dear, and on a loaded machine it may only have been short of a processor."""
@@ -177,7 +195,7 @@ class Pauser:
                     waiting.remove(number)
                 elif paused := self._examine(number, call, is_late):
                     still.paused[number] = self._last[number] = paused
-                    self._held[number].timeout = math.ceil(_GATHERING_TIMEOUT / _TICK_SECONDS)
+                    self._held[number].timeout = self._ticks(_GATHERING_TIMEOUT)
                     waiting.remove(number)
                 else:
                     self._machine.release(self._held.pop(number))
@@ -190,8 +208,12 @@ class Pauser:
                 self._hold_for(_GATHERING_TIMEOUT)
 
     def _hold_for(self, seconds: float) -> None:
+        ticks = self._ticks(seconds)
         for request in self._held.values():
-            request.timeout = math.ceil(seconds / _TICK_SECONDS)
+            request.timeout = ticks
+
+    def _ticks(self, seconds: float) -> int:
+        return max(math.ceil(seconds / self._tick), _FEWEST_TICKS)
 
     def _can_be_paused(self, number: int, call: Call, looks: int) -> bool:
         request = self._requests.get(number)
@@ -222,8 +244,9 @@ class Pauser:
 
     def _send(self, number: int, call: Call) -> Call:
         request = self._held[number] = self._requests.setdefault(number, stubs.Request())
-        request.gate, request.state, request.timeout = 1, stubs.SENT, round(_GATHERING_TIMEOUT / _TICK_SECONDS)
-        request.tick_nanoseconds, request.again = round(_TICK_SECONDS * 1e9), call.again()
+        request.gate, request.state, request.timeout = 1, stubs.SENT, self._ticks(_GATHERING_TIMEOUT)
+        request.tick_seconds, request.tick_nanoseconds = divmod(round(self._tick * 1e9), 10**9)
+        request.again = call.again()
         request.stack_pointer, request.program_counter = call.stack_pointer, call.program_counter
         if not self._machine.send(number, request):
             request.state = stubs.GONE_ON
@@ -245,7 +268,7 @@ class Pauser:
     def _examine(self, number: int, seen: Call, is_late: bool) -> Paused | None:
         """None if the signal found it where a fork's child could not do without it."""
         request = self._held[number]
-        request.timeout = math.ceil(_EDITING_TIMEOUT / _TICK_SECONDS)  # its frame must not go while we edit it
+        request.timeout = self._ticks(_EDITING_TIMEOUT)  # its frame must not go while we edit it
         clock = calls.cpu_time(number)  # a system call, and so a memory barrier too
         if request.state != stubs.PAUSED:
             raise NotStill
@@ -306,19 +329,13 @@ class Pauser:
             frame.rax, frame.rip, is_in_call = call.again(), frame.rip - 2, True
         return call, is_in_call
 
-    def _release(self, still: PausedThreads, is_whole: bool) -> None:
-        """Sleepers first: while the others are held, nothing can wake one between its return and our look at it."""
+    def _release(self, still: PausedThreads) -> None:
+        """Sleepers first: while no other thread runs, nothing can wake one between its return and our look at it."""
         held = {number: still.paused[number] for number in self._held if number in still.paused}
         sleepers = {number: each for number, each in held.items() if _would_sleep_on(each) and each.registers}
         try:
-            for number in sleepers:
-                self._machine.release(self._held.pop(number))
-            self._await_return(sleepers)
-            if is_whole and self._gil.switches() == self._switches and all(map(_would_sleep_on, sleepers.values())):
-                for number, each in sleepers.items():
-                    each.cpu_time = self.resting_clocks[number]
-                    if each.cpu_time is not None:
-                        self._asleep[number] = each
+            if sleepers:
+                self._put_back(sleepers)
         finally:
             for request in self._held.values():
                 self._machine.release(request)
@@ -327,21 +344,47 @@ class Pauser:
         python_threads = sys._current_frames().keys() if others else set()
         python = {number: each for number, each in others.items() if each.descriptor in python_threads}
         if all(each.call.is_wait and not each.wants_gil for each in python.values()):  # else they are at work anyway
-            self._await_return(python)
+            self._await_return(python, _RETURN_SECONDS + len(python) * 1e-4)
 
-    def _await_return(self, threads: dict[int, Paused]) -> None:
+    def _put_back(self, sleepers: dict[int, Paused]) -> None:
+        self._hold_for(_FORK_TIMEOUT)
+        free = {number: calls.cpu_time(number) for number in calls.other_threads() - self._held.keys()}
+        switches, were_held = self._gil.switches(), all(each.state == stubs.PAUSED for each in self._held.values())
+        for number in sleepers:
+            self._machine.release(self._held.pop(number))
+        self._await_return(sleepers, _SLEEPERS_RETURN_SECONDS + len(sleepers) * _SECONDS_PER_THREAD)
+        if (
+            were_held
+            and self._gil.switches() == switches
+            and all(request.state == stubs.PAUSED for request in self._held.values())
+            and all(calls.cpu_time(number) == clock for number, clock in free.items())
+            and all(map(_would_sleep_on, sleepers.values()))
+        ):
+            for number, each in sleepers.items():
+                each.cpu_time = self.resting_clocks[number]
+                if each.cpu_time is not None:
+                    self._asleep[number] = each
+
+    def _await_return(self, threads: dict[int, Paused], seconds: float) -> None:
         """Notes the clock of each that is seen to be back in its wait."""
-        deadline = time.monotonic() + _RETURN_SECONDS + len(threads) * 1e-4
+        deadline = time.monotonic() + seconds
         for number, each in threads.items():
             self.resting_clocks[number] = None
-            while call := calls.of_thread(number):
-                if call.is_wait and self._requests[number].state == stubs.GONE_ON:
+            while True:
+                has_left = self._requests[number].state == stubs.GONE_ON  # first, or we may see our own gate
+                if not (call := calls.of_thread(number)):
+                    break
+                if has_left and call.is_wait:
                     if call[2:] == each.call[2:]:
                         self.resting_clocks[number] = calls.cpu_time(number)
                     break
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline or (has_left and _has_run_on(number, each)):
                     break
                 libc.usleep(20)  # on a loaded machine, a yield would cost a whole turn
+
+
+def _has_run_on(number: int, thread: Paused) -> bool:
+    return (calls.cpu_time(number) or 0) - (thread.cpu_time or 0) > _BACK_AT_WORK
 
 
 def _would_sleep_on(thread: Paused, margin: float = 1.0) -> bool:

@@ -1,0 +1,178 @@
+"""The caller's open files, as a forked child uses them.
+
+Invariant: each buffered byte is written once, by the process that made it. So the caller flushes before the fork, and
+the child drops whatever another thread has buffered since, and flushes when it ends.
+"""
+
+import contextlib
+import fcntl
+import functools
+import gc
+import io
+import itertools
+import os
+import stat
+import sys
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from safe_torch.base import linux, procfs
+
+_BUFFERS = (io.BufferedWriter, io.BufferedRandom)
+# Their writers keep state that the caller would go on from, over what the child wrote. With the method that writes:
+_ARCHIVES = {
+    ("gzip", "GzipFile"): "write",
+    ("bz2", "BZ2File"): "write",
+    ("lzma", "LZMAFile"): "write",
+    ("zipfile", "ZipFile"): "_writecheck",
+    ("tarfile", "TarFile"): "addfile",
+}
+_Key = tuple[int, int, int]  # a descriptor and its inode
+
+# Finding file objects takes a look at every object. That is done again only when a descriptor or an object changes.
+_searched_for: set[_Key] = set()
+_writers: list[weakref.ref[Any]] = []
+
+
+@dataclass
+class OpenFiles:
+    writers: list[Any]
+    read_only: list[_Key]
+
+
+def flush_before_fork() -> OpenFiles:
+    global _searched_for, _writers
+    writable, read_only = _descriptors()
+    writers = [each for reference in _writers if (each := reference()) is not None and not _is_closed(each)]
+    if len(writers) < len(_writers) or not writable <= _searched_for:
+        writers = list({id(each): each for each in (*writers, *_writers_in_the_heap())}.values())
+        _searched_for, _writers = writable, list(map(weakref.ref, writers))
+    with contextlib.suppress(OSError):  # its owner will meet this at its next flush
+        _flush(writers)
+    return OpenFiles(writers, read_only)
+
+
+def adopt(files: OpenFiles) -> None:
+    """In the child."""
+    for text in (each for each in files.writers if isinstance(each, io.TextIOWrapper)):
+        _drop_pending_text(text)
+    for writer in files.writers:
+        if isinstance(writer, _BUFFERS):
+            with contextlib.suppress(ValueError, OSError):  # a thread closed it
+                kind: Any = io.BufferedWriter if isinstance(writer, io.BufferedWriter) else io.BufferedRandom
+                kind.__init__(writer, writer.raw)  # an empty buffer, and a lock that no thread holds
+        elif method := _archive_method(writer):
+            setattr(writer, method, _refuse)
+    for key in files.read_only:
+        _give_own_position(key)
+
+
+def flush_at_end(files: OpenFiles | None) -> None:
+    """In the child, where the collector lists only the objects that the call made."""
+    _flush([*(files.writers if files else ()), *_writers_in_the_heap()])
+
+
+def _descriptors() -> tuple[set[_Key], list[_Key]]:
+    writable, read_only = set(), []
+    for number in procfs.own_descriptors() if linux.IS_LINUX else map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(number)
+            is_file = stat.S_ISREG(status.st_mode)
+            if not (is_file or stat.S_ISFIFO(status.st_mode) or number in (1, 2)):
+                continue
+            key = number, status.st_dev, status.st_ino
+            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                read_only += [key] * is_file
+            elif status.st_nlink or status.st_dev not in _shared_memory_devices():
+                writable.add(key)
+    return writable, read_only
+
+
+@functools.cache
+def _shared_memory_devices() -> set[int]:
+    """Tensors that a DataLoader passes are nameless files there, and come and go all the time."""
+    if not linux.IS_LINUX:
+        return set()
+    with open(linux.memory_file("probe"), "rb") as probe:
+        return {os.fstat(probe.fileno()).st_dev, *(os.stat(path).st_dev for path in ["/dev/shm"] if os.path.isdir(path))}
+
+
+def _archive_classes() -> dict[type, str]:
+    return {
+        kind: method for (home, name), method in _ARCHIVES.items() if (kind := getattr(sys.modules.get(home), name, 0))
+    }
+
+
+def _writers_in_the_heap() -> list[Any]:
+    kinds: list[type] = [io.TextIOWrapper, *_BUFFERS, *_archive_classes()]
+    for kind in kinds:  # It grows meanwhile.
+        kinds += type.__subclasses__(kind)
+    objects = gc.get_objects()
+    found = itertools.compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects))))
+    return [each for each in found if not _is_closed(each) and (_is_plain_writer(each) or _archive_method(each))]
+
+
+def _is_closed(file: Any) -> bool:
+    try:
+        return bool(file.closed if hasattr(file, "closed") else file.fp is None)
+    except (ValueError, AttributeError):  # it is detached, or half made
+        return True
+
+
+def _is_plain_writer(file: Any) -> bool:
+    buffer = file.buffer if isinstance(file, io.TextIOWrapper) else file
+    return isinstance(buffer, _BUFFERS) and isinstance(buffer.raw, io.FileIO)
+
+
+def _archive_method(file: Any) -> str:
+    """Of an archive that is open for writing, or of the text over one."""
+    if isinstance(file, io.TextIOWrapper):
+        return "write" if _archive_method(file.buffer) else ""
+    method = next((method for kind, method in _archive_classes().items() if isinstance(file, kind)), "")
+    return method if method and (file.writable() if method == "write" else file.mode != "r") else ""
+
+
+def _flush(writers: Iterable[Any]) -> None:
+    """It raises the first error, after trying all."""
+    errors = []
+    for writer in writers:
+        try:
+            if not _is_closed(writer) and _is_plain_writer(writer):
+                writer.flush()
+        except OSError as error:
+            errors.append(error)
+        except ValueError:  # a thread has just closed it
+            pass
+    linux.libc.fflush(None)
+    if errors:
+        raise errors[0]
+
+
+def _drop_pending_text(text: Any) -> None:
+    if not _is_closed(text) and _is_plain_writer(text):
+        stand_ins = vars(text.buffer)
+        stand_ins.update(write=len, flush=int)
+        io.TextIOWrapper.flush(text)
+        del stand_ins["write"], stand_ins["flush"]
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise OSError(
+        "An isolated call cannot write to a compressed file or an archive that its caller has open: "
+        "that would corrupt it. Return the data and write it in the caller, or open a file inside the call."
+    )
+
+
+def _give_own_position(key: _Key) -> None:
+    """Otherwise reading it here would make the caller skip what was read."""
+    number = key[0]
+    with contextlib.suppress(OSError):
+        if procfs.inode_of(number) == key[1:]:
+            reopened = os.open(f"/proc/self/fd/{number}", fcntl.fcntl(number, fcntl.F_GETFL) & ~os.O_NOFOLLOW)
+            try:
+                os.lseek(reopened, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(reopened, number, os.get_inheritable(number))
+            finally:
+                os.close(reopened)

@@ -1,0 +1,141 @@
+"""The global random states of Python, numpy and torch, which go into a call and come back from it."""
+
+import contextlib
+import importlib.machinery
+import os
+import pickle
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+States = dict[str, Any]  # by module, as plain data
+
+
+class _Generator(NamedTuple):
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    seed: Callable[[Any, int], object]
+
+
+def _byte_tensor(data: bytes) -> Any:
+    torch = sys.modules["torch"]
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _bytes_of(tensor: Any) -> bytes:
+    return bytes(tensor.tolist())
+
+
+def _cuda_states(cuda: Any) -> list[bytes] | None:
+    with contextlib.suppress(RuntimeError):  # after an error on the device
+        if cuda.is_initialized():
+            return [_bytes_of(generator.get_state()) for generator in cuda.default_generators]
+    return None
+
+
+def _set_cuda_states(cuda: Any, states: list[bytes]) -> None:
+    if cuda.is_initialized() or _is_fresh_child:
+        cuda.set_rng_state_all([_byte_tensor(state) for state in states[: cuda.device_count()]])
+    else:
+        # CUDA must not start here. torch would keep every state for later, and then apply an earlier seed over them.
+        cuda.manual_seed_all(zlib.crc32(b"".join(states)))
+
+
+_GENERATORS = {
+    "random": _Generator(lambda m: m.getstate(), lambda m, state: m.setstate(state), lambda m, seed: m.seed(seed)),
+    "numpy.random": _Generator(
+        lambda m: pickle.dumps(m.get_state(legacy=False)),
+        lambda m, state: _set_numpy_state(m, pickle.loads(state)),
+        lambda m, seed: m.seed(seed),
+    ),
+    "torch": _Generator(
+        lambda m: _bytes_of(m.get_rng_state()),
+        lambda m, state: m.set_rng_state(_byte_tensor(state)),
+        lambda m, seed: m.manual_seed(seed),
+    ),
+    "torch.cuda": _Generator(_cuda_states, _set_cuda_states, lambda m, seed: None),  # torch's seed is for both
+}
+_turn = threading.Lock()
+_is_fresh_child = False
+
+
+def _set_numpy_state(module: Any, state: dict[str, Any]) -> None:
+    if module.get_state(legacy=False)["bit_generator"] != state["bit_generator"]:
+        module.set_bit_generator(getattr(module, state["bit_generator"])())
+    module.set_state(state)
+
+
+def _free_the_turn() -> None:
+    global _turn
+    _turn = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_free_the_turn)
+
+
+@contextlib.contextmanager
+def lent() -> Iterator[States | None]:
+    """None while another thread's call has them: the two would draw the same numbers."""
+    turn = _turn
+    if not turn.acquire(blocking=False):
+        yield None
+        return
+    try:
+        yield read()
+    finally:
+        turn.release()
+
+
+def read() -> States:
+    modules = {name: sys.modules.get(name) for name in _GENERATORS}
+    # Another thread may be in the middle of importing it.
+    ready = {name: m for name, m in modules.items() if m and not getattr(m.__spec__, "_initializing", False)}
+    return {name: state for name, module in ready.items() if (state := _GENERATORS[name].get(module)) is not None}
+
+
+def write(states: States) -> None:
+    for name, state in states.items():
+        if module := sys.modules.get(name):
+            _GENERATORS[name].set(module, state)
+
+
+def changed_since(states: States | None) -> States:
+    return {} if states is None else {name: state for name, state in read().items() if state != states.get(name)}
+
+
+def begin_forked(states: States | None) -> None:
+    if states is not None:
+        write({name: state for name, state in states.items() if name == "random"})  # its fork hook seeds it afresh
+        return
+    for name, generator in _GENERATORS.items():
+        if module := sys.modules.get(name):
+            generator.seed(module, int.from_bytes(os.urandom(4)))
+
+
+def begin_fresh(states: States | None) -> None:
+    """A library that the call imports gets its state then."""
+    global _is_fresh_child
+    _is_fresh_child = True
+    write(states or {})
+    sys.meta_path.insert(0, _SetsOnImport(states or {}))
+
+
+class _SetsOnImport:
+    def __init__(self, states: States) -> None:
+        self._states = states
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self._states or name == "torch.cuda":  # that one once all of torch is there
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_set(module: Any) -> None:
+                execute(module)
+                write({key: state for key, state in self._states.items() if key in (name, f"{name}.cuda")})
+
+            spec.loader.exec_module = execute_and_set
+        return spec
