@@ -140,7 +140,9 @@ class Machine:
         """
         libc.pthread_detach(ctypes.c_void_p(descriptor))  # it does nothing to one that is detached already
         id_at, cleared = descriptor + self._id_at, descriptor + self._cleared_at
-        return self._clone(address_of(libc.pthread_exit), (frame - 256) & ~15, _AS_THREAD, 0, id_at, descriptor, cleared)
+        return self._clone(
+            address_of(libc.pthread_exit), (frame - 256) & ~15, _AS_THREAD, 0, id_at, descriptor, cleared
+        )
 
     def mark_as_ended(self, descriptor: int) -> None:
         """As the system does when a thread exits, so that pthread_join returns."""

@@ -1,5 +1,6 @@
-"""What a child says to its caller. It waits for each message to be dealt with, which keeps them in order with its text."""
+"""What a child says to its caller. It waits until each message is dealt with, so that its text cannot overtake."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -63,17 +64,13 @@ class FromChild:
 
     def take(self, data: bytes) -> Message | None:
         self._received += data
-        if len(self._received) < _LENGTH.size + (len(self._received) >= _LENGTH.size and self._length()):
+        size = len(self._received) - _LENGTH.size
+        if size < 0 or size < _LENGTH.unpack_from(self._received)[0]:
             return None
         message: Message = pickle.loads(self._received[_LENGTH.size :])
         self._received.clear()
         return message
 
     def let_go_on(self) -> None:
-        try:
+        with contextlib.suppress(ConnectionError):  # it has died, which is noticed elsewhere
             os.write(self.descriptor, b"!")
-        except ConnectionError:  # it has died, which is noticed elsewhere
-            pass
-
-    def _length(self) -> int:
-        return int(_LENGTH.unpack_from(self._received)[0])

@@ -96,13 +96,15 @@ def _shared_memory_devices() -> set[int]:
     if not linux.IS_LINUX:
         return set()
     with open(linux.memory_file("probe"), "rb") as probe:
-        return {os.fstat(probe.fileno()).st_dev, *(os.stat(path).st_dev for path in ["/dev/shm"] if os.path.isdir(path))}
+        return {
+            os.fstat(probe.fileno()).st_dev,
+            *(os.stat(path).st_dev for path in ["/dev/shm"] if os.path.isdir(path)),
+        }
 
 
 def _archive_classes() -> dict[type, str]:
-    return {
-        kind: method for (home, name), method in _ARCHIVES.items() if (kind := getattr(sys.modules.get(home), name, 0))
-    }
+    found = {getattr(sys.modules.get(home), name, None): method for (home, name), method in _ARCHIVES.items()}
+    return {kind: method for kind, method in found.items() if kind is not None}
 
 
 def _writers_in_the_heap() -> list[Any]:

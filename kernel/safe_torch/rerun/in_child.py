@@ -1,4 +1,4 @@
-"""The life of a guarded child. It ends by `os._exit` or by the caller's kill: nothing unwinds into the caller's code."""
+"""The life of a guarded child. Its caller kills it: nothing unwinds into the caller's code."""
 
 import contextlib
 import gc
@@ -11,7 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from safe_torch.base import linux
 from safe_torch.examine import faults
@@ -53,7 +53,7 @@ def forked(
     states: random_states.States | None,
     open_files: files.OpenFiles,
     threads: list[threading.Thread],
-) -> NoReturn:
+) -> None:
     with _never_returning():
         _guard(ends)
         inherited.disown(threads)
@@ -69,7 +69,7 @@ def forked(
         _serve(prepare, ends, states, open_files)
 
 
-def fresh(descriptor: int) -> NoReturn:
+def fresh(descriptor: int) -> None:
     with _never_returning(), open(descriptor, "rb") as source:
         source.seek(0)
         setting: Setting = pickle.load(source)
@@ -81,9 +81,9 @@ def fresh(descriptor: int) -> NoReturn:
             output.start_shell()
 
         def prepare() -> Function:
-            if changes := _received(source, CHANGES):
+            if (changes := _received(source, CHANGES)) is not None:
                 changes()
-            function = _received(source, CALL)
+            function: Function = _received(source, CALL)
             source.close()
             gc.freeze()
             random_states.begin_fresh(setting.random_states)
@@ -92,12 +92,11 @@ def fresh(descriptor: int) -> NoReturn:
         _serve(prepare, setting.ends, setting.random_states, None)
 
 
-def _received(source: Any, name: str) -> Function:
+def _received(source: Any, name: str) -> Any:
     namespace = vars(sys.modules["__main__"])
     for lost, reason in load(source, namespace).lost.items():
         raise TypeError(f"With fresh=True, {lost} did not arrive in the new process: {reason}.")
-    function: Function = namespace.pop(name)
-    return function
+    return namespace.pop(name)
 
 
 def _guard(ends: Ends) -> None:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import io
 import itertools
 import sys
 import types
@@ -60,7 +61,7 @@ def write(outcome: Returned | Raised, file: BinaryIO, callers_error: BaseExcepti
     save(values, file)
 
 
-def read(file: BinaryIO, from_fork: bool) -> Returned | Raised:
+def read(file: io.BufferedReader, from_fork: bool) -> Returned | Raised:
     values: dict[str, Any] = {}
     losses = load(file, vars(sys.modules["__main__"]), into=values, from_fork=from_fork)
     if _RESULT in values:
@@ -113,7 +114,7 @@ def _error_in(values: dict[str, Any], number: int, details: _Details) -> BaseExc
 
 
 def _places(error: BaseException) -> list[_Place]:
-    places, step = [], error.__traceback__
+    places, step = list[_Place](), error.__traceback__
     while step:
         code, module = step.tb_frame.f_code, str(step.tb_frame.f_globals.get("__name__"))
         positions = itertools.islice(code.co_positions(), max(step.tb_lasti, 0) // 2, None)
@@ -131,7 +132,8 @@ def _traceback(places: list[_Place]) -> types.TracebackType | None:
         try:
             eval(_code_that_fails_at(place), {"__name__": place.module, "__file__": place.file})
         except NameError as error:
-            assert error.__traceback__ and (step := error.__traceback__.tb_next)
+            step = error.__traceback__ and error.__traceback__.tb_next
+            assert step
             following = types.TracebackType(following, step.tb_frame, step.tb_lasti, step.tb_lineno)
     return following
 
@@ -141,8 +143,7 @@ def _code_that_fails_at(place: _Place) -> types.CodeType:
     line, last_line, column, last_column = place.position
     line = max(line or 1, 1)
     name = ast.Name("undefined", ast.Load(), lineno=line, col_offset=0)
-    if last_line is not None and column is not None and last_column is not None:
-        if (last_line, last_column) >= (line, column):
-            name.end_lineno, name.col_offset, name.end_col_offset = last_line, column, last_column
+    if last_line and column is not None and last_column is not None and (last_line, last_column) >= (line, column):
+        name.end_lineno, name.col_offset, name.end_col_offset = last_line, column, last_column
     code = compile(ast.Expression(name), place.file, "eval")
     return code.replace(co_name=place.function, co_qualname=place.function)

@@ -136,7 +136,9 @@ def relay_displays(caller: ToCaller) -> None:
         elif method == "publish":
             print((arguments[0] if arguments else keywords["data"]).get("text/plain", ""))
 
-    def publish_msg(comm: Any, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **rest: Any) -> None:
+    def publish_msg(
+        comm: Any, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **rest: Any
+    ) -> None:
         if caller.is_ours:
             keywords = {"data": data, "metadata": metadata, "buffers": [bytes(each) for each in buffers or ()]}
             caller.send(CommMessage(comm.comm_id, msg_type, keywords | rest))

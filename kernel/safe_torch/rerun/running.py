@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from safe_torch.base import linux, procfs
 from safe_torch.base.errors import logged
@@ -33,11 +33,22 @@ from safe_torch.rerun.in_child import Function
 from safe_torch.rerun.outcomes import Raised, Returned
 from safe_torch.variables.save import save
 
+if TYPE_CHECKING:
+    from safe_torch.examine.guarded import Watch
+
 _TICK_SECONDS, _LOOK_SECONDS = 0.05, 0.3
 _PARKING_SECONDS = 0.002  # between looks, once it has begun to fail
 _START_SECONDS = 120.0  # for a fresh child's imports, on top of a timeout
 _CHUNK_BYTES = 1 << 16
-_START_FRESH = "import sys; sys.path[:] = sys.argv[2:]; __import__('safe_torch.rerun.in_child').rerun.in_child.fresh(int(sys.argv[1]))"
+_START_FRESH = """
+def start():
+    import sys
+    del globals()["start"]
+    sys.path[:] = sys.argv[2:]
+    from safe_torch.rerun import in_child
+    in_child.fresh(int(sys.argv[1]))
+start()
+"""
 
 
 def run(
@@ -112,7 +123,7 @@ class _Child:
     def start_fresh(self, function: Function, changes: Function | None, states: random_states.States | None) -> None:
         with ONE_AT_A_TIME, contextlib.ExitStack() as childs_ends:
             ends = self._connect(childs_ends)
-            file = childs_ends.enter_context(open(linux.memory_file("call"), "wb"))  # noqa: SIM115
+            file = childs_ends.enter_context(open(linux.memory_file("call"), "wb"))
             cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
             pickle.dump(in_child.Setting(ends, sys.argv, output.shell() is not None, cells, states), file)
             for name, value in ((in_child.CHANGES, changes), (in_child.CALL, function)):
@@ -163,13 +174,14 @@ class _Child:
                 continue
             looked, watch = now, watch or _watch(self._pid)
             if self._reap(os.WNOHANG):
+                assert self._status is not None
                 self._drain()
                 if self._status == signal.SIGINT:
                     raise KeyboardInterrupt
-                return watch.ended(self._status, self._dump.decode(errors="replace"))  # type: ignore[no-any-return]
+                return watch.ended(self._status, self._dump.decode(errors="replace"))
             if (has_failed := watch.look()) or is_late:
                 self._drain()
-                return watch.examine(self._dump.decode(errors="replace"), None if has_failed else timeout)  # type: ignore[no-any-return]
+                return watch.examine(self._dump.decode(errors="replace"), None if has_failed else timeout)
 
     def _read(self, seconds: float) -> None:
         poller = select.poll()
@@ -258,7 +270,7 @@ class _Child:
         return self._forwarders[self._errors].last_lines()
 
 
-def _watch(pid: int) -> Any:
+def _watch(pid: int) -> "Watch":
     from safe_torch.examine.guarded import Watch  # not needed for a call that is soon over
 
     return Watch(pid)
