@@ -42,6 +42,7 @@ _NEEDED_FOR_PROMOTION = (
     _REQUESTS,
     "shell.history_manager.db_input_cache_lock",
 )
+_AUTOSAVE = "safe_torch.worker.saving"
 _HISTORY_DELAY = 0.25
 
 Dispatch = Callable[..., Awaitable[None]]
@@ -159,7 +160,12 @@ def has_background_work(loop: Any, users_descriptors: list[int]) -> bool:
     """Whether timers, tasks or connections of the user's can change variables between cells."""
     tasks = (task for task in asyncio.all_tasks(loop) if not is_kernel_task(task))
     is_listening = any(number in loop._selector.get_map() for number in users_descriptors)
-    return is_listening or any(not timer.cancelled() for timer in loop._scheduled) or any(tasks)
+    return is_listening or any(_users_timers(loop)) or any(tasks)
+
+
+def _users_timers(loop: Any) -> list[Any]:
+    pending = (timer for timer in loop._scheduled if not timer.cancelled())
+    return [each for each in pending if not str(getattr(each._callback, "__module__", "")).startswith(_AUTOSAVE)]
 
 
 def is_kernel_task(task: asyncio.Task[Any]) -> bool:
@@ -168,7 +174,7 @@ def is_kernel_task(task: asyncio.Task[Any]) -> bool:
 
 
 def cancel_background_work(loop: Any) -> int:
-    work = [timer for timer in loop._scheduled if not timer.cancelled()]
+    work = _users_timers(loop)
     work += [task for task in asyncio.all_tasks(loop) if not is_kernel_task(task)]
     for item in work:
         item.cancel()
