@@ -64,6 +64,19 @@ def adapt(kernel: Any, around_dispatch: Callable[..., Awaitable[None]]) -> None:
     dispatch = own if HAS_SUBSHELLS else lambda frames, _: own(frames)
     kernel.dispatch_shell = functools.partial(around_dispatch, dispatch)
     kernel._execute_sleep = 0  # it lets output overtake the reply; the journal keeps their order
+    if not HAS_SUBSHELLS and not kernel.stop_on_error_timeout:
+        kernel._abort_queues = functools.partial(_abort_only_the_queued, kernel)
+
+
+def _abort_only_the_queued(kernel: Any) -> None:
+    """Early releases of 6.29 go on aborting until the loop's next turn, which comes after the snapshot."""
+
+    async def stop_aborting() -> None:
+        kernel._aborting = False
+
+    kernel._aborting = True
+    kernel.shell_stream.flush()
+    kernel.schedule_dispatch(stop_aborting)
 
 
 def without_encryption(app: Any) -> dict[str, None]:
