@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from driver import kernel_environment, safe_torch, unwrapped
+from driver import ROOT, kernel_environment, safe_torch, unwrapped
 from safe_torch.base.settings import SafeTorch
 from safe_torch.commands.checkup import surroundings, system
 
@@ -47,7 +47,7 @@ def test_a_healthy_machine(tmp_path):
 def test_no_snapshots_is_a_failure(tmp_path):
     status, topics = doctor(tmp_path, {"snapshots": False})
     assert status == 1 and topics["Catching"].startswith("ok")
-    assert topics["Rollback"].startswith("FAIL") and "Fixup: Remove SafeTorch.snapshots" in topics["Rollback"]
+    assert topics["Rollback"].startswith("FAIL") and "Remedy: Remove SafeTorch.snapshots" in topics["Rollback"]
 
 
 def test_without_proc_only_catching_works(tmp_path):
@@ -87,6 +87,21 @@ def test_a_package_that_needs_an_older_ipykernel_is_named(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     (found,) = (check.found for check in system.checks(SafeTorch()) if "pinning" in check.found)
     assert "pinning needs ipykernel<7" in found
+
+
+def test_the_supported_versions_are_those_that_the_package_asks_for(monkeypatch):
+    required = (ROOT / "setup.cfg").read_text().split()
+    assert all(name + versions in required for name, versions in system.SUPPORTED.items())
+    monkeypatch.setitem(system.SUPPORTED, "ipython", ">=999")
+    (check,) = (check for check in system.checks(SafeTorch()) if check.topic == "Jupyter")
+    assert check.verdict == "warn" and "ipython>=999" in check.found
+
+
+def test_logs_of_our_own_errors_are_pointed_to(tmp_path):
+    assert surroundings.error_logs(str(tmp_path / "absent")) == []
+    (tmp_path / "errors-1.log").touch()
+    (check,) = surroundings.error_logs(str(tmp_path))
+    assert str(tmp_path / "errors-1.log") in check.found
 
 
 def deny_ptrace():
@@ -142,14 +157,14 @@ def test_a_bad_set_up_warns_but_does_not_fail(tmp_path):
 def test_no_kernelspec(monkeypatch, tmp_path):
     monkeypatch.setattr("jupyter_core.paths.jupyter_path", lambda: [str(tmp_path)])
     check = next(surroundings.kernels())
-    assert check.verdict == "warn" and "safe-torch install" in check.mend
+    assert check.verdict == "warn" and "safe-torch install" in check.remedy
 
 
 @pytest.mark.parametrize(("size", "verdict"), [(64 << 20, "warn"), (2 << 30, "ok"), (0, "ok")])
 def test_shared_memory(monkeypatch, size, verdict):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=size, free=size))
     check = surroundings.shared_memory()
-    assert check.verdict == verdict and ("--shm-size" in check.mend) == (verdict == "warn")
+    assert check.verdict == verdict and ("--shm-size" in check.remedy) == (verdict == "warn")
 
 
 def test_no_shared_memory(tmp_path):

@@ -912,6 +912,7 @@ EXAMPLES: dict[str, Examples] = {
         [
             signalled("SIGBUS", GRID, fault=Fault(code=1, address=0x7001, region="file", path="/data/weights")),
             signalled("SIGBUS", GRID, activity="", said="Signal code: Invalid address alignment (1)"),
+            segfault(GRID, region="wild", values=[array("a", "misaligned")]),
             *(refused(code) for code in ("0f2807", "66410f6f04", "c5fd6f07", "c4c17c2800", "62f17d486f07")),
         ],
         [

@@ -1,5 +1,6 @@
 """Which findings are given, and in what order."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -20,7 +21,8 @@ from diagnosis.examples import (
     tensor,
     with_history,
 )
-from safe_torch.diagnosis import diagnose, is_heap_corruption
+from safe_torch.base.incident import Child
+from safe_torch.diagnosis import diagnose, is_heap_corruption, next_steps
 
 
 def rules(*arguments):
@@ -122,3 +124,27 @@ def test_heap_corruption_that_a_bystander_meets_is_traced_to_the_busy_threads():
         ("heap-corruption", "certain"),
         ("damage-by-other-threads", "possible"),
     ]
+
+
+def steps(failure, **fields):
+    failure = replace(failure, **fields)
+    failure.findings = diagnose(failure)
+    return " ".join(next_steps(failure))
+
+
+def test_why_is_offered_where_there_is_a_copy_and_no_certain_cause():
+    thrown = abort(said="terminate called after throwing an instance of 'std::logic_error'")
+    assert all("%safe why" in steps(failure, is_kept=True) for failure in (segfault(), abort(), thrown))
+    assert not steps(segfault(region="stack_guard"), is_kept=True)
+    assert not steps(segfault()) + steps(segfault(), is_kept=True, child=Child())
+
+
+def test_a_crash_in_a_loop_is_shown_how_to_isolate_its_function():
+    assert "`safe_torch.isolated(train)(...)`" in steps(segfault(), in_loop=True, looped_function="train")
+    assert "put its body in a function" in steps(segfault(), in_loop=True)
+    assert not steps(segfault(), in_loop=True, looped_function="train", activity="call")
+
+
+def test_a_timeout_is_explained_without_a_stop_button_or_a_magic():
+    (finding,) = diagnose(incident("timeout", native("step"), cell(), activity="call"))
+    assert "step" in finding.cause and not re.search("Stop|%safe", finding.cause + finding.advice)

@@ -20,7 +20,7 @@ _FILE_STEMS = ("jupyter_config", "jupyter_server_config")
 
 class UnreadableConfig(Exception):
     def __init__(self, path: Path, reason: object) -> None:
-        super().__init__(f"{path} cannot be read ({reason}), so it was left as it is. Fixup it, and try again.")
+        super().__init__(f"{path} cannot be read ({reason}), so it was left as it is. Correct it, and try again.")
 
 
 class ServerConfig:

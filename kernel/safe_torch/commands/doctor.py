@@ -1,4 +1,4 @@
-"""Say which protections work on this machine, by crashing a real kernel, and how to fixup the rest."""
+"""Say which protections work on this machine, by crashing a real kernel, and how to mend the rest."""
 
 import argparse
 import platform
@@ -30,6 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         surroundings.shared_memory(),
         *surroundings.settings(problems),
         surroundings.report_folder(settings.report_dir),
+        *surroundings.error_logs(settings.report_dir),
         *surroundings.kernels(),
     ]
     print(*map(_render, checks), sep="\n")
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _render(check: Check) -> str:
-    lines = _wrap(check.found) + (_wrap(f"Fixup: {check.fixup}") if check.fixup else [])
+    lines = _wrap(check.found) + (_wrap(f"Remedy: {check.remedy}") if check.remedy else [])
     return f"{check.verdict:6}{check.topic}".ljust(_INDENT) + f"\n{' ' * _INDENT}".join(lines)
 
 

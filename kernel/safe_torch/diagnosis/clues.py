@@ -136,13 +136,15 @@ class Clues:
         return None
 
     def worded(self, notebook: str, log: str) -> str:
-        """A log's reader has no cells and no magics."""
-        return log if self.from_log else notebook
+        """A log's reader has no cells and no magics, and an isolated call is neither rolled back nor reported on."""
+        return log if self.incident.activity in ("", "call") else notebook
 
     @property
     def last_resort(self) -> str:
         """A clause that ends an advice: another version if the code is a released package's, and a bug report."""
-        how = self.worded("; `%safe report --markdown` gives a bug report.", ", with this log.")
+        how = self.worded(
+            "; `%safe report --markdown` gives a bug report.", f", with this {'log' if self.from_log else 'report'}."
+        )
         if self.package:
             return f"try another version of {self.package.partition(' ')[0]}, or report it to its maintainers{how}"
         whom = f"the maintainers of {self.owner}" if self.owner else "the package whose code was running"

@@ -46,6 +46,12 @@ def diagnose_again(report: Incident) -> list[Finding]:
     return fresh + from_history
 
 
+def has_certain_cause(incident: Incident) -> bool:
+    """To be certain of a quotation, a repeat or our own ignorance is not that."""
+    causes = {rule.name for rule in RULES if rule.rank is Rank.CAUSE}
+    return any(finding.certainty == "certain" and finding.rule in causes for finding in incident.findings)
+
+
 def _explains_the_words(finding: Finding, clues: Clues) -> bool:
     """A cause that was inferred from the stack or the data must not push aside what the failing code itself said."""
     is_quoting = any(evidence in line for evidence in finding.evidence for line in clues.lines)
@@ -60,6 +66,7 @@ def _order(rank: Rank, finding: Finding) -> tuple[bool, bool, Rank, int]:
 def _apply_rules(clues: Clues) -> list[_Ranked]:
     # An exception that reached a log ended its program.
     kind = "exit" if clues.from_log and clues.incident.kind == "exception" else clues.incident.kind
+    kind = "forced_stop" if kind == "timeout" else kind
     return [
         (rule.rank, Finding(rule.name, verdict.certainty, verdict.cause, verdict.advice, list(verdict.evidence)))
         for rule in RULES

@@ -25,6 +25,7 @@ _KINDS = {
     "exit_hang": "a hang at exit",
     "slow_exit": "a slow exit",
     "exception": "an exception",
+    "timeout": "a timeout",
 }
 
 

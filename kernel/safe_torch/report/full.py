@@ -70,6 +70,7 @@ def as_html(incident: Incident, saved: str) -> str:
 def as_markdown(incident: Incident, home: str) -> str:
     """A bug report to paste into a tracker."""
     incident = mask_fields(incident)  # it may have been saved before a secret in it was known
+    incident.is_kept = incident.in_loop = False  # whoever reads it has no kernel to take the next steps in
     summary = [plain(line) for line in text.render(incident)]
     stacks = [(parts.thread_title(thread), _stack(thread, False)) for thread in incident.threads if thread.culprit]
     title = f"{parts.ERROR_NAMES[incident.kind]}: {parts.headline(incident)}"

@@ -9,4 +9,4 @@ class Check:
     verdict: Literal["ok", "warn", "FAIL"]  # FAIL: a crash would cost more than one cell
     topic: str
     found: str
-    fixup: str = ""
+    remedy: str = ""

@@ -1,4 +1,4 @@
-"""What the trial crash proves about each protection, and how to fixup one that is missing."""
+"""What the trial crash proves about each protection, and how to mend one that is missing."""
 
 import platform
 from collections.abc import Iterator
@@ -32,21 +32,21 @@ def checks(trial: Trial, settings: SafeTorch) -> Iterator[Check]:
         return
     yield Check("ok", "Catching", "A segmentation fault became a NativeCrash error with a report.")
     yield _rollback(trial, trial.incident, settings)
-    fixup = _ALLOW_PTRACE if settings.use_proc else _NEEDS_PROC
+    remedy = _ALLOW_PTRACE if settings.use_proc else _NEEDS_PROC
     if settings.use_proc and not procfs.shows_signal_masks():
-        fixup = _NEEDS_REAL_LINUX
-    yield _fault_address(trial.incident, fixup)
-    yield _native_stacks(trial, trial.incident, fixup)
-    yield _deadlocks(trial, settings, fixup)
+        remedy = _NEEDS_REAL_LINUX
+    yield _fault_address(trial.incident, remedy)
+    yield _native_stacks(trial, trial.incident, remedy)
+    yield _deadlocks(trial, settings, remedy)
     if trial.rolled_back:
-        yield _stack_overflow(trial.overflow, fixup)
+        yield _stack_overflow(trial.overflow, remedy)
         yield _threads(trial)
     yield _memory_limit(settings)
 
 
-def _deadlocks(trial: Trial, settings: SafeTorch, fixup: str) -> Check:
+def _deadlocks(trial: Trial, settings: SafeTorch, remedy: str) -> Check:
     if not (trial.waits_are_readable and settings.use_proc):
-        return Check("warn", "Deadlocks", "Waits cannot be read, so only the Stop button ends a deadlock.", fixup)
+        return Check("warn", "Deadlocks", "Waits cannot be read, so only the Stop button ends a deadlock.", remedy)
     if trial.rolled_back and not trial.joins_are_readable:
         return Check(
             "warn", "Deadlocks", "Only the Stop button ends one through pthread_join, which is not recognised."
@@ -54,13 +54,13 @@ def _deadlocks(trial: Trial, settings: SafeTorch, fixup: str) -> Check:
     return Check("ok", "Deadlocks", "What each thread waits for can be read from /proc.")
 
 
-def _stack_overflow(incident: Incident | None, fixup: str) -> Check:
+def _stack_overflow(incident: Incident | None, remedy: str) -> Check:
     if incident is None:
         return Check("warn", "Stack overflow", "This was not tested: the trial did not overflow a thread's stack.")
     if incident.fault and incident.fault.region == "stack_guard":
         return Check("ok", "Stack overflow", "One in a thread was caught and recognised.")
     found = "One in a thread was caught, but not recognised by its address."
-    return Check("warn", "Stack overflow", found, "" if incident.fault or platform.machine() != "x86_64" else fixup)
+    return Check("warn", "Stack overflow", found, "" if incident.fault or platform.machine() != "x86_64" else remedy)
 
 
 def _threads(trial: Trial) -> Check:
@@ -77,31 +77,31 @@ def _rollback(trial: Trial, incident: Incident, settings: SafeTorch) -> Check:
         return Check("ok", "Rollback", "A variable came back as it was before the crashing cell.")
     reasons = [trial.breakdown, *(incident.state.notes if incident.state else [])]
     if not settings.use_proc:
-        fixup = _NEEDS_PROC
+        remedy = _NEEDS_PROC
     elif not settings.snapshots:
-        fixup = "Remove SafeTorch.snapshots=False from the settings."
+        remedy = "Remove SafeTorch.snapshots=False from the settings."
     else:
-        fixup = "A snapshot is a fork: check the limits on processes (`ulimit -u`, the container's) and on memory."
-    return Check("FAIL", "Rollback", " ".join(["The variables did not come back.", *filter(None, reasons)]), fixup)
+        remedy = "A snapshot is a fork: check the limits on processes (`ulimit -u`, the container's) and on memory."
+    return Check("FAIL", "Rollback", " ".join(["The variables did not come back.", *filter(None, reasons)]), remedy)
 
 
-def _fault_address(incident: Incident, fixup: str) -> Check:
+def _fault_address(incident: Incident, remedy: str) -> Check:
     if incident.fault and incident.fault.address == FAULT_ADDRESS:
         return Check("ok", "Fault address", "The report names the address that was read.")
     if platform.machine() != "x86_64":
         return Check("warn", "Fault address", f"It is decoded on x86-64 only, and this is {platform.machine()}.")
-    return Check("warn", "Fault address", "The report does not name the address that was read.", fixup)
+    return Check("warn", "Fault address", "The report does not name the address that was read.", remedy)
 
 
-def _native_stacks(trial: Trial, incident: Incident, fixup: str) -> Check:
+def _native_stacks(trial: Trial, incident: Incident, remedy: str) -> Check:
     has_frames = sum(bool(frame.library) for frame in incident.stack) > 1  # the signal frame alone gives one
     gaps = [gap.replace(" (see `safe-torch doctor`)", "") for gap in incident.gaps]
     if has_frames and incident.unwound_by == "attach":
         return Check("ok", "Native stacks", "The report has native frames, read with ptrace.")
     found = "Native frames are read through /proc instead." if has_frames else "The report has no native stack."
-    if fixup == _ALLOW_PTRACE and trial.waits_are_readable and incident.unwound_by != "passive":
-        fixup = "Reinstall pystack, or raise SafeTorch.unwind_seconds if the unwinder ran out of time."
-    return Check("warn", "Native stacks", " ".join([found, *(f"Missing: {gap}." for gap in gaps)]), fixup)
+    if remedy == _ALLOW_PTRACE and trial.waits_are_readable and incident.unwound_by != "passive":
+        remedy = "Reinstall pystack, or raise SafeTorch.unwind_seconds if the unwinder ran out of time."
+    return Check("warn", "Native stacks", " ".join([found, *(f"Missing: {gap}." for gap in gaps)]), remedy)
 
 
 def _memory_limit(settings: SafeTorch) -> Check:

@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from safe_torch.base.words import size_in_words
+from safe_torch.base import errors
+from safe_torch.base.words import counted, size_in_words
 from safe_torch.commands import default_kernel, kernelspecs, locations
 from safe_torch.commands.checkup.check import Check
 
@@ -19,7 +20,7 @@ _INSTALL = "Run `safe-torch install` with --sys-prefix, --user, or --prefix and 
 
 
 def shared_memory(folder: str = "/dev/shm") -> Check:
-    fixup = "Enlarge it: `docker run --shm-size=2g`, or on Kubernetes an emptyDir with `medium: Memory`."
+    remedy = "Enlarge it: `docker run --shm-size=2g`, or on Kubernetes an emptyDir with `medium: Memory`."
     try:
         usage = shutil.disk_usage(folder)
     except OSError as error:
@@ -28,7 +29,7 @@ def shared_memory(folder: str = "/dev/shm") -> Check:
         return Check("ok", "Shared memory", f"{folder} has no limit.")
     found = f"{folder} has {size_in_words(usage.free)} free of {size_in_words(usage.total)}."
     if usage.free < _ROOMY_SHARED_MEMORY:
-        return Check("warn", "Shared memory", f"{found} DataLoader workers fail when it fills.", fixup)
+        return Check("warn", "Shared memory", f"{found} DataLoader workers fail when it fills.", remedy)
     return Check("ok", "Shared memory", found)
 
 
@@ -46,6 +47,14 @@ def report_folder(setting: str) -> Check:
         found = f"They cannot be saved in {folder}: {error.strerror}. Cells still show them."
         return Check("warn", "Reports", found, "Set SafeTorch.report_dir to a folder that you can write to.")
     return Check("ok", "Reports", f"They are saved in {folder}")
+
+
+def error_logs(report_dir: str) -> list[Check]:
+    logs = sorted(Path(os.path.expanduser(report_dir)).glob(errors.PATTERN), key=os.path.getmtime)
+    if not logs:
+        return []
+    found = f"Safe Torch met errors of its own in {counted(len(logs), 'earlier kernel')}. The latest log is {logs[-1]}"
+    return [Check("warn", "Own errors", found, "Send it with a bug report: it holds no data of yours. Then delete it.")]
 
 
 def kernels() -> Iterator[Check]:

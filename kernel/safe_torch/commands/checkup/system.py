@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 
 from safe_torch.base import procfs
 from safe_torch.base.settings import SafeTorch
 from safe_torch.commands.checkup.check import Check
+
+SUPPORTED = {"ipykernel": ">=6.29.0,<8", "ipython": ">=8.30.0", "jupyter_client": ">=8.6.0"}  # as in setup.cfg
 
 
 def checks(settings: SafeTorch) -> Iterator[Check]:
@@ -24,13 +27,25 @@ def checks(settings: SafeTorch) -> Iterator[Check]:
         yield Check("warn", "System", found)
     else:
         yield Check("ok", "System", found)
+    yield _jupyter()
     yield from _ipykernel_pins()
     if "SLURM_JOB_ID" in os.environ:
         yield _slurm()
 
 
+def _jupyter() -> Check:
+    installed = {name: metadata.version(name) for name in SUPPORTED}
+    found = ", ".join(f"{name} {version}" for name, version in installed.items()) + "."
+    unfit = [name for name, wanted in SUPPORTED.items() if not SpecifierSet(wanted).contains(installed[name], True)]
+    if unfit:
+        needs = ", ".join(name + SUPPORTED[name] for name in unfit)
+        return Check("warn", "Jupyter", f"{found} Safe Torch supports {needs}.", "Install a version in that range.")
+    lack = " This ipykernel has no subshells." if installed["ipykernel"].startswith("6.") else ""
+    return Check("ok", "Jupyter", f"{found} All are supported.{lack}")
+
+
 def _ipykernel_pins() -> Iterator[Check]:
-    """Colab's, Kaggle's and Spyder's own kernels need an older ipykernel than we do."""
+    """Installing Safe Torch upgrades an ipykernel below 6.29, which Colab's and Kaggle's own kernels need."""
     installed = metadata.version("ipykernel")
     for package in metadata.distributions():
         for line in package.requires or ():

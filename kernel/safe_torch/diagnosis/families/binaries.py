@@ -56,7 +56,7 @@ def mixed_openmp(clues: Clues) -> Verdict | None:
         )
     return Verdict(
         # A forced stop may have cut short a healthy computation.
-        "possible" if clues.incident.kind == "forced_stop" else "likely",
+        "possible" if clues.incident.kind in ("forced_stop", "timeout") else "likely",
         f"{makers} OpenMP are mixed in one call ({', '.join(names)}), which can hang or crash.",
         advice,
         [f"the stack passes through {' and '.join(names)}"],

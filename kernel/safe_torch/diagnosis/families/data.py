@@ -5,11 +5,13 @@ from safe_torch.diagnosis.clues import Clues
 from safe_torch.diagnosis.rules import DEATHS, Verdict, rule
 
 _KINDS = (*DEATHS, "forced_stop")
+_CUT_SHORT = ("forced_stop", "timeout")
+_NOT_ON_THE_LINE = ("earlier", "local")
 CHECK_FINITE = "Find where that arises, and check with `isfinite(...).all()` before the call."
 
 
 def _data_may_be_to_blame(clues: Clues) -> bool:
-    if clues.incident.kind == "forced_stop":
+    if clues.incident.kind in _CUT_SHORT:
         return bool(clues.owner) and not clues.culprit.wait_kind  # it was computing, in a library
     if clues.fault.region == "file" and not clues.is_library(clues.fault.path):
         return False
@@ -18,7 +20,8 @@ def _data_may_be_to_blame(clues: Clues) -> bool:
 
 def empty_input(clues: Clues) -> Value | None:
     return next(
-        (value for value in clues.incident.values if 0 in (value.shape or ()) and value.role != "earlier"), None
+        (value for value in clues.incident.values if 0 in (value.shape or ()) and value.role not in _NOT_ON_THE_LINE),
+        None,
     )
 
 
@@ -33,7 +36,7 @@ def no_storage(clues: Clues) -> Verdict | None:
     if not value or not clues.bad_access:
         return None
     return Verdict(
-        "likely" if clues.fault.region == "null" and value.role != "earlier" else "possible",
+        "likely" if clues.fault.region == "null" and value.role not in _NOT_ON_THE_LINE else "possible",
         f"`{value.name}` has no storage: it has a shape but no data, as meta and fake tensors do. "
         "Native code that takes its pointer gets null.",
         "Give it real data first: load the weights, or use `to_empty(device=...)` and then initialise them."
@@ -82,10 +85,10 @@ def empty_data(clues: Clues) -> Verdict | None:
 def constant_data(clues: Clues) -> Verdict | None:
     """An input's rows are all the same, and the failure is endless work, a division, or follows invalid arithmetic."""
     value = clues.with_trait("constant")
-    if not value or value.role == "earlier" or not _data_may_be_to_blame(clues):
+    if not value or value.role in _NOT_ON_THE_LINE or not _data_may_be_to_blame(clues):
         return None
     # Arrays of ones and zeros are everywhere, so being constant is not suspicious by itself.
-    endless = clues.overflowed_stack or clues.incident.kind == "forced_stop"
+    endless = clues.overflowed_stack or clues.incident.kind in _CUT_SHORT
     if not (endless or clues.died_of("SIGFPE") or clues.incident.warnings):
         return None
     warned = f' NumPy warned of "{clues.incident.warnings[-1]}".' if clues.incident.warnings else ""

@@ -26,18 +26,21 @@ def _advice(clues: Clues) -> str:
 @rule("misaligned-data")
 def misaligned_data(clues: Clues) -> Verdict | None:
     """The system reports a misaligned access, or x86 refuses an instruction that needs aligned data."""
-    fault, message = clues.fault, clues.said(patterns.MISALIGNED)
+    fault, message, value = clues.fault, clues.said(patterns.MISALIGNED), clues.with_trait("misaligned")
     if (clues.died_of("SIGBUS") and fault.code == _BUS_ADRALN) or clues.incident.windows_status == windows.MISALIGNMENT:
         evidence = "the signal's code says so"
     elif message and clues.died_of("SIGBUS", "SIGSEGV", "SIGABRT"):
         evidence = message[0]
     elif clues.died_of("SIGSEGV") and fault.region == "wild" and _NEEDS_ALIGNMENT.match(fault.instruction):
         evidence = f"the processor refused an instruction that needs aligned data ({fault.instruction[:10]})"
+    elif value and clues.died_of("SIGSEGV", "SIGBUS") and fault.region in ("wild", ""):
+        evidence = f"{value.name} starts at an address that is not a multiple of its elements' size"
     else:
         return None
+    is_stated = message or clues.incident.windows_status or (fault.code == _BUS_ADRALN and clues.died_of("SIGBUS"))
     return Verdict(
-        "likely" if fault.instruction and fault.region == "wild" else "certain",
-        "The data is misaligned: its address is not a multiple of what the code needs. "
+        "certain" if is_stated else "likely",
+        f"{f'`{value.name}`' if value else 'The data'} is misaligned: the code needs it at a rounder address. "
         "That happens to arrays that are views of a file or of bytes, at an odd offset.",
         "Copy it into memory of its own first: `array.copy()`, or for a tensor `torch.from_numpy(t.numpy().copy())`, "
         "since `clone()` can crash on it too.",

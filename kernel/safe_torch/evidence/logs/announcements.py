@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from safe_torch.base import windows
 from safe_torch.base.incident import Fault, Frame, Kind
 from safe_torch.evidence.logs import forms
-from safe_torch.evidence.logs.forms import Form, Stage
+from safe_torch.evidence.logs.forms import LineForm, Stage
 
 COMPILER = "gcc"
 HINTS = frozenset(hint for form in forms.FORMS for hint in form.hints)
@@ -23,7 +23,7 @@ _SIGNAL_IN_HANDLER = re.compile(rf"{forms.NAMED}|{forms.DESCRIBED}|signal (?:num
 
 @dataclass(frozen=True)
 class Announcement:
-    form: Form
+    form: LineForm
     kind: Kind
     words: str = ""
     signal: str = ""
@@ -44,11 +44,11 @@ def read_announcement(line: str, hints: frozenset[str]) -> Announcement | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _candidates(hints: frozenset[str]) -> list[tuple[Form, re.Pattern[str]]]:
+def _candidates(hints: frozenset[str]) -> list[tuple[LineForm, re.Pattern[str]]]:
     return [(form, re.compile(form.pattern)) for form in forms.FORMS if not hints.isdisjoint(form.hints)]
 
 
-def _announce(form: Form, match: re.Match[str]) -> Announcement | None:
+def _announce(form: LineForm, match: re.Match[str]) -> Announcement | None:
     line, groups = match.string, match.groupdict()
     if groups.get("windows") or groups.get("meaning"):
         status = _windows_status(groups)

@@ -31,7 +31,7 @@ def without_numbers(line: str) -> str:
 
 
 @dataclass
-class Draft:
+class IncidentDraft:
     program: str = ""
     stage: Stage = Stage.WARNING
     latest_stage: Stage = Stage.WARNING  # `stage` never goes back

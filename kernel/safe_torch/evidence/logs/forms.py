@@ -19,7 +19,7 @@ class Stage(IntEnum):
 
 
 @dataclass(frozen=True)
-class Form:
+class LineForm:
     """A pattern's groups say how it ended: `name`, `description`, `number`, `status` or `windows`; and `program`."""
 
     hints: tuple[str, ...]  # every matching line holds one of these, and they are far quicker to look for
@@ -35,20 +35,20 @@ class Form:
 # Lines in which failing code speaks for itself. Each is a failure even if the log does not show the death.
 
 
-def _abort(pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.MESSAGE, "crash", "SIGABRT", quoted=True)
+def _abort(pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.MESSAGE, "crash", "SIGABRT", quoted=True)
 
 
-def _error(pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.MESSAGE, "exit", quoted=True)
+def _error(pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.MESSAGE, "exit", quoted=True)
 
 
-def _exception(pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.MESSAGE, "exception", quoted=True)
+def _exception(pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.MESSAGE, "exception", quoted=True)
 
 
-def _warning(pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.WARNING, quoted=True)
+def _warning(pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.WARNING, quoted=True)
 
 
 HEAP = _abort(patterns.HEAP, "(): ", "corrupt", "malloc", "fastbin", "to free invalid", "not allocated", "freed object")
@@ -97,7 +97,9 @@ _MESSAGES = (
     _error(patterns.FAILED_ALLOCATION, "memory", "Memory", "thread-local"),
     _error(f"{patterns.PAGING_FILE}|{patterns.JVM_MEMORY}", "1455", "paging file", "the Java", "java.lang.Out"),
     _error(f"{patterns.CUDA_AFTER_FORK}|{patterns.OPENMP_AFTER_FORK}", "forked subprocess", "before forking", "fork()"),
-    Form(("atchdog", "Timed out"), patterns.COLLECTIVE_TIMEOUT, Stage.MESSAGE, "exit", "", "a timeout", quoted=True),
+    LineForm(
+        ("atchdog", "Timed out"), patterns.COLLECTIVE_TIMEOUT, Stage.MESSAGE, "exit", "", "a timeout", quoted=True
+    ),
     _exception(
         f"{patterns.RENDEZVOUS_TIMEOUT}|{patterns.PEER_LOST}", "Timed out", "by peer", "emoteError", "remote pro"
     ),
@@ -114,19 +116,19 @@ _MESSAGES = (
         "nccl",
     ),
     _exception(patterns.PANIC_EXCEPTION, "PanicException"),
-    Form(
+    LineForm(
         ("emory", "kill event", "OOMKilled", "TERM_MEM", "job killed", "available RAM", "by YARN"),
         patterns.OOM_KILL,
         Stage.MESSAGE,
         signal="SIGKILL",
         quoted=True,
     ),
-    Form(("memory budget",), patterns.OVER_MEMORY_BUDGET, Stage.MESSAGE, ending="a memory limit", quoted=True),
-    Form(("shared memory",), patterns.SHARED_MEMORY, Stage.MESSAGE, signal="SIGBUS", quoted=True),
+    LineForm(("memory budget",), patterns.OVER_MEMORY_BUDGET, Stage.MESSAGE, ending="a memory limit", quoted=True),
+    LineForm(("shared memory",), patterns.SHARED_MEMORY, Stage.MESSAGE, signal="SIGBUS", quoted=True),
 )
 # Tried last: any library's way of saying that it cannot go on, and what is often said long before a death.
 _GENERAL = (
-    Form(
+    LineForm(
         ("FATAL", "Fatal", "LLVM ERROR", " F ", "F0", "F1", "erminated", "ERROR STOP", "runtime error"),
         r"^[^\sa-z]{0,3}(?:[\w.-]{1,30}:? ){0,3}(?:FATAL|Fatal error|Fatal Error|LLVM ERROR|ERROR STOP)\b"
         r"(?![\d .%]{1,200}$).{8}"  # but not a row of figures, in a table of classes
@@ -136,8 +138,10 @@ _GENERAL = (
         ending="a fatal error",
         quoted=True,
     ),
-    Form(("panicked at",), patterns.RUST_PANIC, Stage.WARNING, quoted=True),
-    Form(("RUST_BACKTRACE",), r"^note: run with `RUST_BACKTRACE=1`", Stage.MESSAGE, "exception", ending="a Rust panic"),
+    LineForm(("panicked at",), patterns.RUST_PANIC, Stage.WARNING, quoted=True),
+    LineForm(
+        ("RUST_BACKTRACE",), r"^note: run with `RUST_BACKTRACE=1`", Stage.MESSAGE, "exception", ending="a Rust panic"
+    ),
     _warning(patterns.NO_DISPLAY, "connect to", "open display"),
     _warning(r"Check failed: |what\(\): ", "Check failed", "what():"),
     _warning(patterns.OTHER_PLATFORM, "host platform"),
@@ -201,24 +205,26 @@ _JOB = r"\bline \d{1,6}: +\d{1,9} |^\d{1,9} +|sh: +\d{1,9} +"
 _WINDOWS = r"(?P<windows>0[xX][cC48eE]0[0-9a-fA-F]{6}|-?\d{10})\b"
 
 
-def _signalled(pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.SIGNAL)
+def _signalled(pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.SIGNAL)
 
 
-def _obituary(pattern: str, *hints: str, ending: str = "") -> Form:
-    return Form(hints, pattern, Stage.OBITUARY, ending=ending)
+def _obituary(pattern: str, *hints: str, ending: str = "") -> LineForm:
+    return LineForm(hints, pattern, Stage.OBITUARY, ending=ending)
 
 
-def _ended_by(ending: str, pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.OBITUARY, "exit", ending=ending, quoted=True)
+def _ended_by(ending: str, pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.OBITUARY, "exit", ending=ending, quoted=True)
 
 
-def _dump(pattern: str, *hints: str) -> Form:
-    return Form(hints, pattern, Stage.SIGNAL, "stall", ending="a stack dump, perhaps of a hang")
+def _dump(pattern: str, *hints: str) -> LineForm:
+    return LineForm(hints, pattern, Stage.SIGNAL, "stall", ending="a stack dump, perhaps of a hang")
 
 
-COMPILER = Form(("compiler error",), rf"internal compiler error: (?:{DESCRIBED})?.{{0,200}}", Stage.SIGNAL, quoted=True)
-HANDLER = Form(
+COMPILER = LineForm(
+    ("compiler error",), rf"internal compiler error: (?:{DESCRIBED})?.{{0,200}}", Stage.SIGNAL, quoted=True
+)
+HANDLER = LineForm(
     ("Caught signal", "Signal: ", "*** Break", *FATAL), patterns.HANDLED_SIGNAL, Stage.SIGNAL, quoted=True, handled=True
 )
 DEBUGGER = _signalled(
@@ -226,7 +232,7 @@ DEBUGGER = _signalled(
     r" signal (?P<name>SIG\w{2,6})\b",
     "signal SIG",
 )
-SYSTEM_LOG = Form(
+SYSTEM_LOG = LineForm(
     ("segfault at",),
     r"(?<!\S)(?P<program>\S{1,40})\[\d{1,9}\]: {1,2}segfault at [0-9a-f]{1,16} i[pn] .*",
     Stage.OBITUARY,
@@ -242,7 +248,7 @@ _ENDINGS = (
     _signalled(rf"^(?:Exception Type: +)?EXC_\w{{1,30}} \({NAMED}", "EXC_"),
     _signalled(rf"^# +{NAMED} \(0x\w{{1,2}}\) at pc=", " at pc="),
     _signalled(rf"^# +EXCEPTION_\w{{1,40}} \({_WINDOWS}\) at pc=", " at pc="),
-    Form((", pid=",), r"^# +(?:Internal|Out of Memory) Error \(.{1,200}, pid=", Stage.SIGNAL, signal="SIGABRT"),
+    LineForm((", pid=",), r"^# +(?:Internal|Out of Memory) Error \(.{1,200}, pid=", Stage.SIGNAL, signal="SIGABRT"),
     _signalled(rf"Windows fatal exception: (?:code {_WINDOWS}|(?P<meaning>[a-z ]{{5,30}}))", "Windows fatal"),
     _signalled(
         rf"(?:Exception [Cc]ode:\s{{1,40}}|(?:nhandled exception|Exception thrown) at .{{1,400}}: ){_WINDOWS}",
@@ -251,10 +257,10 @@ _ENDINGS = (
     _signalled(r"(?: - code |ExceptionCode: )(?P<windows>[c48]0[0-9a-f]{6}) \(", " - code ", "ExceptionCode"),
     _signalled(r"OSError: exception: (?P<meaning>access violation|stack overflow)", "OSError: exception"),
     HANDLER,
-    Form(tuple(SIGNALS), rf"(?:^|\s){DESCRIBED}(?:{_ITS_NUMBER})$", Stage.SIGNAL, quoted=True, handled=True),
+    LineForm(tuple(SIGNALS), rf"(?:^|\s){DESCRIBED}(?:{_ITS_NUMBER})$", Stage.SIGNAL, quoted=True, handled=True),
     _signalled(rf"Signal: {NAMED}|`(?P<description>Segmentation fault)` is detected by the", "Signal: ", "is detected"),
     _signalled(r"^Signal: (?P<number>\d{1,2}) \([A-Z]{3,4}\)$", "Signal: "),  # coredumpctl's
-    Form(("qemu: ",), r"qemu: uncaught target signal (?P<number>\d{1,2})", Stage.OBITUARY, quoted=True),
+    LineForm(("qemu: ",), r"qemu: uncaught target signal (?P<number>\d{1,2})", Stage.OBITUARY, quoted=True),
     # Shells.
     _obituary(rf"{DESCRIBED} {{1,40}}\(core dumped\)", "(core dumped)"),
     _obituary(rf"(?:^|{_JOB}){DESCRIBED}(?:{_ITS_NUMBER})?(?:$|  | python)", *DESCRIPTIONS),

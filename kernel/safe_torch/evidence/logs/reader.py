@@ -10,7 +10,7 @@ from dataclasses import replace
 from safe_torch.base import complaints
 from safe_torch.base.incident import Frame, Incident, Thread
 from safe_torch.evidence.logs import announcements, backtraces, cleaning, faulthandler, forms, gdb, macos, tracebacks
-from safe_torch.evidence.logs.draft import Draft
+from safe_torch.evidence.logs.draft import IncidentDraft
 from safe_torch.evidence.logs.forms import Stage
 from safe_torch.evidence.logs.tally import Tally
 
@@ -74,7 +74,7 @@ def _hints_in(block: str) -> list[str]:
 class _Reader:
     def __init__(self) -> None:
         self.tally = Tally()
-        self.draft: Draft | None = None
+        self.draft: IncidentDraft | None = None
         self.recent: deque[str] = deque(maxlen=_LONGEST_TABLE)  # as they stand in the log, and not part of any failure
         self._traceback = tracebacks.Traceback()
         self._unrelated = 0
@@ -147,15 +147,15 @@ class _Reader:
             if self._unrelated > self._timeout:
                 self.close()
 
-    def _may_be_its_output(self, draft: Draft, line: str) -> bool:
+    def _may_be_its_output(self, draft: IncidentDraft, line: str) -> bool:
         """What follows a stack or a death is something else's, and so is what follows a fault outside a report."""
         if draft.stage is Stage.SIGNAL and draft.signal == "SIGSEGV" and self._timeout == _TIMEOUT:
             return bool(draft.windows_status or complaints.gravity(line))
         return draft.stage < Stage.STACK
 
-    def _open(self) -> Draft:
+    def _open(self) -> IncidentDraft:
         if self.draft is None:
-            self.draft = Draft()
+            self.draft = IncidentDraft()
             recent = [cleaning.undecorated(cleaning.shortened(line)) for line in self.recent]
             for line in complaints.last_lines(recent, _LINES_BEFORE):
                 self.draft.overhear(line)
@@ -163,7 +163,7 @@ class _Reader:
         self.recent.clear()
         return self.draft
 
-    def _open_stack(self) -> Draft:
+    def _open_stack(self) -> IncidentDraft:
         if self.draft and self.draft.stage is Stage.OBITUARY and self.draft.threads:
             self.close()
         return self._open()
@@ -242,7 +242,7 @@ class _Reader:
         self._gdb_number, self._gdb_text, self._gdb_is_numbered = number, text, True
         return True
 
-    def _start_another_backtrace(self, draft: Draft, previous: list[Frame]) -> Draft:
+    def _start_another_backtrace(self, draft: IncidentDraft, previous: list[Frame]) -> IncidentDraft:
         if self._gdb_number < 0:
             # The native stack of a crash that some handler has already described.
             for thread in draft.threads:
@@ -303,7 +303,7 @@ class _Reader:
             draft.start_thread(Thread())
         draft.add_frame(frame)
 
-    def _read_gcc(self, draft: Draft, line: str) -> bool:
+    def _read_gcc(self, draft: IncidentDraft, line: str) -> bool:
         if frame := backtraces.read_gcc_frame(line):
             if not backtraces.is_gcc_reporting(frame):
                 draft.add_frame(frame)
