@@ -13,6 +13,10 @@ from driver import eventually, kernel_environment
 from integration.test_jupyterhub import PATIENCE, Kernel, free_ports
 
 
+def ports_of(process):
+    return [(each.laddr.port, each.status) for each in process.net_connections("tcp")]
+
+
 @contextlib.contextmanager
 def notebook_on_a_server(folder):
     (port,), token = free_ports(1), secrets.token_hex()
@@ -32,7 +36,7 @@ def notebook_on_a_server(folder):
         command = [sys.executable, "-m", "jupyter_server", *options]
         server = psutil.Popen(command, cwd=folder, env=environment, stdout=file, stderr=subprocess.STDOUT)
     try:
-        assert eventually(lambda: "is running at" in log.read_text(), PATIENCE), log.read_text()
+        assert eventually(lambda: (port, "LISTEN") in ports_of(server), PATIENCE), log.read_text()
         user = types.SimpleNamespace(address=f"127.0.0.1:{port}", name="me", token=token, call=start_session)
         yield Kernel(user, name="safe-torch")
     finally:

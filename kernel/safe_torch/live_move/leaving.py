@@ -37,7 +37,7 @@ def _run_exit_handlers_of(identities: set[int]) -> None:
     """An object that registered its own `close` is kept alive by that."""
     for handler in reversed(exit_handlers()):
         if isinstance(handler, types.MethodType) and id(handler.__self__) in identities:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # The handler is the user's, and its process is ending.
                 handler()
 
 
@@ -45,5 +45,6 @@ def _clear(attributes: list[tuple[int, str]]) -> None:
     wanted = {identity for identity, _ in attributes}
     holders = {id(value): value for value in gc.get_objects() if id(value) in wanted} if wanted else {}
     for identity, name in attributes:
-        with contextlib.suppress(Exception):
-            setattr(holders[identity], name, None)
+        if identity in holders:
+            with contextlib.suppress(Exception):  # The holder's own `__setattr__` may refuse.
+                setattr(holders[identity], name, None)

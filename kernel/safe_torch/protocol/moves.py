@@ -22,6 +22,7 @@ class Send(Tagged, frozen=True):
     skipped: list[tuple[Step, str]]  # what crashed or hung an earlier attempt, and how
     fetched: GpuFetch
     files_at_exit: OpenFilesAtExit | None = None  # None while the old worker lives, and its files are still its own
+    is_current: bool = True  # whether no code has run since the snapshot was taken
 
 
 class Receive(Tagged, frozen=True):

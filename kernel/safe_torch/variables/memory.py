@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any
 
+from safe_torch.base.objects import is_a as is_a
+
 _HUGE_PAGE = 2 << 20
 _WRITABLE = 0x200
 
@@ -28,12 +30,6 @@ _get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p,
     ("PyObject_GetBuffer", ctypes.pythonapi)
 )
 _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing and runs none of the value's code."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and issubclass(type(value), kind)
 
 
 def plain_array(array: Any) -> Any:

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any
 
+from safe_torch.base.objects import module_of as module_of
+
 # The kernel, its debugger and its completer. Each process has its own, and nothing of them moves.
 _KERNEL_PACKAGES = frozenset(
     {
@@ -36,15 +38,6 @@ def is_the_kernels(module: str) -> bool:
     if module.startswith("IPython.extensions."):
         return False
     return library_of(module) in _KERNEL_PACKAGES or module.startswith(_DEBUGGER_PREFIXES)
-
-
-def module_of(kind: type) -> str:
-    """Runs no code of a metaclass."""
-    try:
-        module = type.__dict__["__module__"].__get__(kind)
-    except AttributeError:
-        return ""
-    return module if type(module) is str else ""
 
 
 def globals_of(module: Any) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from safe_torch.base import objects
 from safe_torch.base.collector import collector_paused
 from safe_torch.base.words import listed
 from safe_torch.variables import origins
-from safe_torch.variables.gpu.barrier import bar_the_device
 from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.packing import Packing, Peer, stand_ins
 from safe_torch.variables.pickler import VariablePickler
@@ -99,8 +98,8 @@ def in_loading_order(values: Mapping[Any, Any]) -> list[Hashable]:
 @contextlib.contextmanager
 def ready_to_pickle(copies: "HostCopies | None") -> Iterator[None]:
     origins.forget()
-    if copies and copies.is_in_use and not copies.can_reach_the_device:
-        bar_the_device(copies.devices)
+    if copies:
+        copies.enter_copy()
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     try:

@@ -47,9 +47,9 @@ def _data_on_the_host(packing: Packing, tensor: Any, storage: Any) -> Any:
     fetched = packing.fetched.get(storage._cdata)
     if fetched is not None and fetched.size == storage.nbytes():
         return fetched
-    copy, as_of = packing.copies.copy_of(storage)
+    copy, as_of = packing.copies.dated_copy_of(storage)
     if as_of is not None:
-        note = f"The GPU could no longer be read, so the GPU data in {{}} is as of In[{as_of}]."
+        note = f"The GPU could no longer be read, so the GPU data in {{}} is as of {as_of}."
         packing.remarks.append((note, tensor))
     return copy
 

@@ -158,12 +158,14 @@ def _save_in_copy(
     timeout: float,
 ) -> None:
     """Answers why it failed, or with nothing."""
+    from safe_torch.worker.saving.child import fork_a_copy
     from safe_torch.worker.saving.state_file import Refused
     from safe_torch.worker.saving.writing import FileWriter
 
     failure = ""
     try:
-        FileWriter(scene.shell, scene.gpu_copies, made_in, timeout, files.room(loaded)).write(files.own_path())
+        writer = FileWriter(scene.shell, scene.gpu_copies, made_in, timeout, fork_a_copy, files.room(loaded))
+        writer.write(files.own_path())
         files.tidy(loaded)
     except Refused as refusal:
         failure = str(refusal)

@@ -9,6 +9,7 @@ import resource
 import signal
 import stat
 import time
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 from safe_torch.base import linux, parking, procfs
 from safe_torch.base.errors import log_error
 from safe_torch.base.words import signal_in_words
+from safe_torch.forking import native_threads
+from safe_torch.forking.bare import bare_fork
 from safe_torch.forking.child import fork_with_threads
 from safe_torch.variables.reasons import error_in_words
 from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
@@ -23,6 +26,27 @@ from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
 MOST_ATTEMPTS = 20
 _LONGER_FOR_AN_IMPORT = 8
 _POLL_SECONDS = 0.02
+
+
+Fork = Callable[[Callable[[], None]], int]  # given what the child must do first, while it has one thread
+
+
+def fork_the_worker(prepare: Callable[[], None]) -> int:
+    with warnings.catch_warnings(action="ignore"):  # Some libraries warn of any fork.
+        return fork_with_threads(prepare)
+
+
+def fork_a_copy(prepare: Callable[[], None]) -> int:
+    """Of a snapshot, which has no other Python thread. Python's fork hooks would wait for those."""
+    runtimes = native_threads.pool_runtimes()
+    if (pid := bare_fork()) == 0:
+        try:
+            prepare()
+            native_threads.forget_pools(runtimes)
+        except BaseException as error:
+            log_error("preparing to autosave", error)
+            os._exit(1)
+    return pid
 
 
 class StepFailed(Exception):
@@ -66,6 +90,7 @@ class Child:
     timeout: float  # with no progress
     report: Report
     kept: Collection[int]  # the descriptors that the job uses
+    fork: Fork
     # Some other work while waiting. It says whether there was any.
     meanwhile: Callable[[], bool] = lambda: False
     answer: Callable[[Any, multiprocessing.connection.Connection], None] = lambda question, connection: None
@@ -80,7 +105,7 @@ class Child:
                     _detach({*self.kept, theirs.fileno()})
                     prepare()
 
-                if (pid := fork_with_threads(begin)) == 0:
+                if (pid := self.fork(begin)) == 0:
                     _do(job, theirs)
             self.step = BETWEEN_STEPS
             try:

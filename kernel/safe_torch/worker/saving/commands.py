@@ -11,6 +11,7 @@ from safe_torch.base.words import counted, listed, plain, size_in_words
 from safe_torch.variables.steps import Report, Step, variable_name
 from safe_torch.worker.saving import reading
 from safe_torch.worker.saving.autosave import Autosave, moment_in_words
+from safe_torch.worker.saving.child import fork_the_worker
 from safe_torch.worker.saving.state_file import Refused, Saved
 from safe_torch.worker.saving.writing import FileWriter, versions_of
 from safe_torch.worker.services import Services
@@ -24,7 +25,9 @@ def save(services: Services, arguments: list[str]) -> None:
     if len(arguments) != 1 or not arguments[0] or arguments[0].startswith("-"):
         raise UsageError("%safe save needs one file name. Use: %safe save FILE")
     (name,), made_in = arguments, services.origins.cells_now()
-    writer = FileWriter(services.shell, services.gpu_copies, made_in, services.settings.recovery_seconds)
+    writer = FileWriter(
+        services.shell, services.gpu_copies, made_in, services.settings.recovery_seconds, fork_the_worker
+    )
     with _refusing(f"Nothing was saved to {name}"), _ProgressLine() as line:
         manifest, size = writer.write(os.path.expanduser(name), line.for_("Saving"))
     _say(

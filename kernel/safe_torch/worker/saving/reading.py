@@ -10,10 +10,11 @@ import os
 import tempfile
 from typing import Any, NoReturn
 
+from safe_torch.rerun import confinement
 from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.load import Losses, load
 from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
-from safe_torch.worker.saving.child import MOST_ATTEMPTS, Child, Parent, StepFailed
+from safe_torch.worker.saving.child import MOST_ATTEMPTS, Child, Parent, StepFailed, fork_the_worker
 from safe_torch.worker.saving.state_file import Refused, Saved
 
 _LARGEST_REHEARSED = 1 << 16
@@ -24,7 +25,7 @@ def steps_to_skip(saved: Saved, namespace: dict[Any, Any], timeout: float, repor
 
     Either could be what makes it fail. So only an ordinary try can have something skipped.
     """
-    child, skip = Child(timeout, report, [saved.fileno()]), dict[Step, str]()
+    child, skip = Child(timeout, report, [saved.fileno()], fork_the_worker), dict[Step, str]()
 
     def rehearse(parent: Parent, source: Any) -> None:
         load(source, namespace, skip=skip, progress=parent.report, reuse_classes=False, devices=_NoDevices())
@@ -61,7 +62,8 @@ def load_into(
 
 
 def _confine(scratch: str) -> None:
-    pass
+    if not confinement.obstacle():
+        confinement.confine(scratch)
 
 
 class _NoDevices(Devices):

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from safe_torch.base import objects
 from safe_torch.base.words import size_in_words
 from safe_torch.examine import describe
-from safe_torch.variables.gpu.barrier import bar_the_device
+from safe_torch.variables.gpu.barrier import bar_the_device, refuse_other_libraries_arrays
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.memory import storage_of
 from safe_torch.variables.origins import is_installed, is_standard, is_the_kernels
@@ -22,7 +22,7 @@ from safe_torch.variables.reasons import CannotMove, error_in_words
 from safe_torch.variables.reducers.tensors import download
 from safe_torch.variables.save import Manifest, save
 from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
-from safe_torch.worker.saving.child import MOST_ATTEMPTS, Child, Parent, StepFailed
+from safe_torch.worker.saving.child import MOST_ATTEMPTS, Child, Fork, Parent, StepFailed
 from safe_torch.worker.saving.state_file import Contents, Draft, Refused
 
 _MOST_OVERFLOWS = 3
@@ -40,6 +40,7 @@ class FileWriter:
     copies: HostCopies
     made_in: dict[str, int]
     timeout: float
+    fork: Fork
     room: float = math.inf  # in bytes
 
     def write(self, path: str, report: Report = lambda step, size: None) -> Written:
@@ -59,7 +60,7 @@ class FileWriter:
         return self.copies.can_reach_the_device and not self.copies.failure
 
     def _attempt_until_it_works(self, draft: Draft, report: Report) -> tuple[Manifest, dict[str, str]]:
-        child, skip = Child(self.timeout, report, [draft.descriptor], draft.catch_up), dict[Step, str]()
+        child, skip = Child(self.timeout, report, [draft.descriptor], self.fork, draft.catch_up), dict[Step, str]()
         if self._device:
             child.answer = self._device.answer
         for _ in range(MOST_ATTEMPTS):
@@ -124,10 +125,15 @@ class _DeviceReader:
 
     def __init__(self, copies: HostCopies, values: dict[Any, Any]) -> None:
         self._devices, self._storages = copies.devices, {}
+        streams = []
         for found in objects.walk(values):
+            if objects.is_a(found.item, "torch", "Stream") and found.item.device.type != "cpu":
+                streams.append(found.item)
             with contextlib.suppress(RuntimeError):  # It is named when its own turn comes.
                 if (storage := storage_of(found.item)) is not None and self._devices.device_of(storage):
                     self._storages[storage._cdata] = storage
+        with contextlib.suppress(RuntimeError):  # a dead device, which each read will meet too
+            copies.wait_until_idle(streams, math.inf)
 
     def answer(self, key: int, connection: Connection) -> None:
         try:
@@ -150,4 +156,5 @@ class _DeviceReader:
             return parent.connection.recv_bytes()
 
         bar_the_device(self._devices)
+        refuse_other_libraries_arrays()
         return {"devices": self._devices, "read_device": ask_for}

@@ -17,7 +17,6 @@ from safe_torch.live_move.leaving import close_what_stays
 from safe_torch.protocol import moves
 from safe_torch.protocol.files import Children
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.variables.gpu.barrier import bar_the_device
 from safe_torch.variables.gpu.fetching import Fetched
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.steps import Step, variable_name
@@ -26,6 +25,7 @@ from safe_torch.worker.descriptors import restoring
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.origins import Origins
 from safe_torch.worker.kernel.shell_state import host_for, start_up_variables
+from safe_torch.worker.losses import losses
 from safe_torch.worker.snapshot.dormant import ForkState, ending_on_failure
 
 _LEAVING_THE_CELL = Step("setting", "leaving the cell")
@@ -48,25 +48,23 @@ class Sender:
         linux.die_with_parent()
         self._skipped = {Step(step.kind, step.name): reason for step, reason in self.order.skipped}
         self._notes = restoring.for_a_sender(fork_state.descriptors, self.order.files_at_exit)
+        self._memory = fork_state.memory
         self._timers = fork_state.for_fixups.get("Interval timers")
         context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
         fixups.apply(fork_state.for_fixups, context, for_a_move=True)
         revival.for_a_move()
         self._threads = [thread.name for thread in revival.lost if not is_a_helper(thread)]
 
-    def send_unless_the_cell_must_end_first(self, can_unwind: bool, cell_awaits: bool) -> None:
+    def send_unless_the_cell_must_end_first(self, *_: bool) -> None:
         """In a checkpoint, `no_grad` and the like are still in force, and would move as if they were for good."""
-        if can_unwind and _LEAVING_THE_CELL not in self._skipped:
+        if _LEAVING_THE_CELL not in self._skipped:
             _progress_to(self.link)(_LEAVING_THE_CELL, 0)
-            if self.copies.is_in_use:
-                bar_the_device(self.copies.devices, beneath_other_modes=True)
             return
-        if can_unwind or cell_awaits:
-            self._notes.append("The cell's `with` blocks could not be closed, so what they had set is still in force.")
-        self.send()
+        self.send(["The cell's `with` blocks could not be closed, so what they had set is still in force."])
 
     def send(self, notes: Sequence[str] = ()) -> NoReturn:
         with ending_on_failure(self.link):
+            self._notes += losses.memory_notes(describe.variables_of(self.shell), self._memory, self.order.is_current)
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
@@ -140,6 +138,3 @@ def _stream_on(descriptor: int) -> socket.socket:
 
 def _progress_to(link: LinkToSupervisor) -> Callable[[Step, int], None]:
     return lambda step, size: link.send(moves.Progress(moves.Step(*step), size))
-
-
-_pool_workers, _is_a_helper = pool_workers, is_a_helper
