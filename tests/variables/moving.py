@@ -19,10 +19,10 @@ import types
 import warnings
 from pathlib import Path
 
+from safe_torch.live_move.host import Host
 from safe_torch.live_move.receiving import receive
 from safe_torch.live_move.sending import send
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.host import Host
 from safe_torch.variables.steps import variable_name
 
 # Named as part of the kernel, so that a move leaves it alone.

@@ -6,14 +6,16 @@ import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
+from safe_torch.library_state import cached_results
 from safe_torch.library_state.pairing import Pair, Pairing
 from safe_torch.library_state.shapes import Form, ancestors, builtin_base, class_attributes, shape_of
 from safe_torch.library_state.survey import (
     BY_ADDRESS,
     IN_CLOSURE,
     MEMBERS,
+    ORDER,
     VALUE,
     Slot,
     contents_of,
@@ -38,7 +40,7 @@ class Counterpart:
 @dataclass
 class Change:
     holder: Pair
-    # An attribute's name, a key in a tuple of one, MEMBERS, VALUE or BY_ADDRESS.
+    # An attribute's name, a key in a tuple of one, MEMBERS, ORDER, VALUE or BY_ADDRESS.
     slot: Any
     value: Any
     # Whether the new process has something other than None there.
@@ -113,6 +115,7 @@ def _changes_of(pair: Pair, pairing: Pairing) -> Iterator[Change]:
     key_numbers = list(map(pairing.number_of, keys))
     here = {**old.atoms, **{slot: _child(pairing.number_of(child)) for slot, child in old.children.items()}}
     there = {**fresh.atoms, **{slot: _child(number) for slot, number in fresh.children.items()}}
+    order_here, order_there = here.pop(ORDER, ()), there.pop(ORDER, ())
     if MEMBERS in here:
         arrange: Any = list if shape.form is Form.SEQUENCE else collections.Counter
         if here.pop(MEMBERS) != there.pop(MEMBERS, None) or arrange(key_numbers) != arrange(fresh.members):
@@ -125,12 +128,21 @@ def _changes_of(pair: Pair, pairing: Pairing) -> Iterator[Change]:
                 yield Change(pair, (key,), values[position], entry_there not in (Gone, None))
         for number in entries_there:
             yield Change(pair, (Counterpart(number),), Gone, True)
-    for slot, token in here.items():
-        if token != there.get(slot, Gone) and slot in values:
-            yield Change(pair, slot, values[slot], there.get(slot) is not None)
+    for slot, value in values.items():
+        if slot in here and here[slot] != there.get(slot, Gone):
+            yield Change(pair, slot, value, there.get(slot) is not None)
     for slot in there:
         if slot not in here and slot != BY_ADDRESS:
             yield Change(pair, slot, Gone, True)
+    if _needs_reordering(order_here, order_there):
+        yield Change(pair, ORDER, [key for (key,) in cast(Any, order_here)], True)
+
+
+def _needs_reordering(here: Any, there: Any) -> bool:
+    """The entries that the new process lacks are added at the end."""
+    wanted = set(here)
+    kept = tuple(key for key in there if key in wanted)
+    return bool(kept != here[: len(kept)])
 
 
 def _child(number: int | None) -> tuple[str, int | None]:
@@ -144,6 +156,8 @@ def write(holder: Any, edits: list[tuple[Any, Any]]) -> None:
             _write_entry(holder, slot[0], value)
         elif slot == MEMBERS:
             _write_members(holder, value)
+        elif slot == ORDER:
+            _reorder(holder, value)
         elif slot == VALUE:
             _write_value(holder, value)
         elif slot.startswith(IN_CLOSURE):
@@ -167,6 +181,15 @@ def _write_entry(mapping: Any, key: Any, value: Any) -> None:
         base.__delitem__(mapping, key)
 
 
+def _reorder(mapping: Any, keys: list[Any]) -> None:
+    base = builtin_base(mapping)
+    for key in keys:
+        if base.__contains__(mapping, key):
+            value = base.__getitem__(mapping, key)
+            base.__delitem__(mapping, key)
+            base.__setitem__(mapping, key, value)
+
+
 def _write_members(collection: Any, members: list[Any]) -> None:
     base = builtin_base(collection)
     base.clear(collection)
@@ -175,36 +198,20 @@ def _write_members(collection: Any, members: list[Any]) -> None:
 
 def _write_value(holder: Any, value: Any) -> None:
     if shape_of(type(holder)).form is Form.CACHED_FUNCTION:
-        holder.cache_clear()
-        if value is not Gone:
-            _prime(holder, value)
+        cached_results.fill(holder, [] if value is Gone else [((), {}, value)])
     elif value is not Gone:
         holder.set(value)
-
-
-def _prime(cached: Any, result: Any) -> None:
-    """A cache cannot be written to, so for one call its function is made to return the result."""
-
-    def give(*, result: Any) -> Any:
-        return result
-
-    function = cached.__wrapped__
-    own = function.__code__, function.__kwdefaults__
-    function.__code__ = give.__code__.replace(co_freevars=function.__code__.co_freevars)
-    function.__kwdefaults__ = {"result": result}
-    try:
-        cached()
-    finally:
-        function.__code__, function.__kwdefaults__ = own
 
 
 def _write_attribute(holder: Any, name: str, value: Any) -> None:
     shape = shape_of(type(holder))
     if shape.form is Form.CLASS:
         if value is Gone:
-            _native_method(type(holder), "__delattr__")(holder, name)
+            native_method(type(holder), "__delattr__")(holder, name)
         else:
-            _native_method(type(holder), "__setattr__")(holder, name, value)
+            native_method(type(holder), "__setattr__")(holder, name, value)
+    elif name in ("__class__", "__dict__"):
+        native_method(type(holder), "__setattr__")(holder, name, value)
     elif shape.form is Form.FUNCTION and name in _FUNCTION_FIELDS:
         setattr(holder, name, None if value is Gone else value)
     elif name in shape.slots and value is Gone:
@@ -215,6 +222,7 @@ def _write_attribute(holder: Any, name: str, value: Any) -> None:
         _write_entry(shape.attributes(holder), name, value)
 
 
-def _native_method(kind: type, name: str) -> Any:
+def native_method(kind: type, name: str) -> Any:
+    """The one that the class has from compiled code, whatever Python code overrides it."""
     found = (class_attributes(base).get(name) for base in ancestors(kind))
-    return next(method for method in found if type(method) is types.WrapperDescriptorType)
+    return next(each for each in found if type(each) in (types.WrapperDescriptorType, types.BuiltinFunctionType))

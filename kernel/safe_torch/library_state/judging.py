@@ -18,6 +18,7 @@ from safe_torch.variables.origins import is_installed, is_standard, library_of, 
 
 _MADE_AGAIN_ON_DEMAND = re.compile(r"cache|memo(?!ry)|interned|(^|_)(locks?|pools?|executors?)$", re.IGNORECASE)
 _CONNECTION_POOLS = ("httpx", "requests", "ssl", "urllib3")
+HOLDS_AN_ADDRESS = "it holds an address in the old process"
 _FEW, _BATCH = 50, 2_000
 _PROCESS_ID = re.compile(r"(^|_)p?pid($|_)", re.IGNORECASE)
 _THIS_PROCESS_ONLY = ("safe_torch", "ipykernel", "debugpy", "pydev", "_pydev")
@@ -86,7 +87,7 @@ def is_state(change: Change) -> bool:
         return False
     if change.slot == VALUE and change.form is Form.CACHED_FUNCTION:
         return _is_singleton(change)
-    if type(change.value) is int and change.path and _PROCESS_ID.search(change.path[-1]):
+    if is_a_process_id(change):
         return False
     if change.value is Gone and change.form is Form.MODULE and is_installed(change.module):
         return False  # Import order decides which submodules and lazy names a package has.
@@ -96,6 +97,10 @@ def is_state(change: Change) -> bool:
         lists_instances = issubclass(type(change.holder.value), weakref.WeakSet | weakref.WeakValueDictionary)
         return not lists_instances and change.slot != BY_ADDRESS
     return True
+
+
+def is_a_process_id(change: Change) -> bool:
+    return type(change.value) is int and bool(change.path and _PROCESS_ID.search(change.path[-1]))
 
 
 def _is_singleton(change: Change) -> bool:

@@ -17,7 +17,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from safe_torch.base.objects import is_a
-from safe_torch.base.procfs import Maps
+from safe_torch.base.procfs import Mapping, Maps
 from safe_torch.library_state.caches import for_this_move
 from safe_torch.library_state.shapes import (
     Form,
@@ -72,7 +72,11 @@ def token_of(atom: Any) -> Hashable:
 
 def is_address(number: int) -> bool:
     """A pointer or an `id`, which means nothing to another process."""
-    return number >= _LOWEST_ADDRESS and _maps().at(number) is not None
+    return number >= _LOWEST_ADDRESS and mapping_at(number) is not None
+
+
+def mapping_at(address: int) -> Mapping | None:
+    return _maps().at(address)
 
 
 @for_this_move

@@ -38,6 +38,8 @@ def is_machinery(module: str) -> bool:
 
 def containers_in_machinery() -> Iterator[tuple[tuple[str, str], Any]]:
     """By module and name. Their contents stay behind, but what refers to one must find the new process's own."""
+    if "argparse" in sys.modules:  # It is a string, and argparse knows it by its identity.
+        yield ("argparse", "SUPPRESS"), sys.modules["argparse"].SUPPRESS
     for module in filter(is_machinery, list(sys.modules)):
         for name, value in list(globals_of(sys.modules[module]).items()):
             if type(value) in (dict, list, set) and not name.startswith("__"):

@@ -1,6 +1,6 @@
 """The old process's side: from the new process's survey to what is sent, and what is named."""
 
-import re
+import ast
 import sys
 import types
 from collections import defaultdict
@@ -10,29 +10,41 @@ from typing import Any
 from safe_torch.base.words import listed
 from safe_torch.library_state import guards, judging
 from safe_torch.library_state.changes import Change, changes_in, place_of
+from safe_torch.library_state.code import parsed
 from safe_torch.library_state.judging import Unit
 from safe_torch.library_state.labels import label_of
 from safe_torch.library_state.machinery import containers_in_machinery, is_machinery
 from safe_torch.library_state.pairing import Pair, Pairing
-from safe_torch.library_state.shapes import Form, is_native_function, shape_of
+from safe_torch.library_state.shapes import CACHED_FUNCTION, Form, is_native_function, shape_of
 from safe_torch.library_state.survey import MEMBERS
 from safe_torch.variables.origins import is_installed, library_of, module_of
 
 _PICKLED_UNASKED = (dict, list, set, bytearray)
-_MOST_PLACES = 3
+_MOST_PLACES = {True: 3, False: 50}  # by whether the library is installed
 
 
 class Plan:
     def __init__(
-        self, pairing: Pairing, surveyed: Collection[str], edited: list[str], cell_sources: Iterable[str]
+        self,
+        pairing: Pairing,
+        surveyed: Collection[str],
+        edited: list[str],
+        cell_sources: list[str],
+        users: Iterable[str],
     ) -> None:
+        """`users` are the modules that the new process has created empty."""
         self._pairing = pairing
         self.named_containers = {
             id(value): (place, value)
             for place, value in containers_in_machinery()
             if place[0] in surveyed and pairing.number_of(value) is None
         }
-        self._words_in_cells = {word for source in cell_sources for word in re.findall(r"\w+", source)}
+        self._cell_sources = cell_sources
+        self.paired: Collection[int] = pairing.pairs  # by id
+        modules = filter(None, (pairing.pairs.get(id(sys.modules.get(name))) for name in users))
+        self._users_modules = {id(module.value): (module, list[Change]()) for module in modules}
+        # Each with its globals, which are not among the units.
+        self.users_modules = self._users_modules.values()
         self._losses: defaultdict[str, dict[str, str]] = defaultdict(dict)
         self._companions: set[tuple[str, Any]] = set()  # globals that stay behind with another, by module and name
         self._displaced: dict[Any, int] = {}
@@ -59,6 +71,11 @@ class Plan:
                 found[id(pair.value)] = pair.number, pair.value
         return [entry for identity, entry in found.items() if identity not in but]
 
+    def users_cached_functions(self) -> dict[int, Any]:
+        """By id, those that arrived early, without their results, because a library imported their module."""
+        cached = (pair.value for pair in self._pairing.pairs.values() if type(pair.value) is CACHED_FUNCTION)
+        return {id(each): each for each in cached if id(sys.modules.get(each.__module__)) in self._users_modules}
+
     def hold_back_the_unmovable(self, failure_of: Callable[[Unit], str]) -> None:
         """Before anything is sent, because a flag must not arrive without the thing that it stands for."""
         self._failure_of = failure_of
@@ -70,7 +87,7 @@ class Plan:
 
     def _obstacle_to(self, unit: Unit) -> str:
         has_address = any(map(judging.holds_an_address, unit.changes))
-        return "it holds an address in the old process" if has_address else self._failure_of(unit)
+        return judging.HOLDS_AN_ADDRESS if has_address else self._failure_of(unit)
 
     def _movable_part(self, unit: Unit) -> Unit | None:
         if unit.is_batch or not (reason := self._obstacle_to(unit)):
@@ -97,8 +114,7 @@ class Plan:
             for code in self._guarded_by(change):
                 set_again |= {change.slot, *guards.assigned_by(code, "STORE_ATTR")}
                 self._companions |= {(change.module, name) for name in guards.assigned_by(code)}
-                if code.co_name in self._words_in_cells and not code.co_name.startswith("_"):
-                    self.name(change.module, f"{change.module}.{code.co_qualname}()", "it has to be called again")
+                self.name_if_a_cell_called(change.module, code)
         if not set_again:
             return unit
         rest = [change for change in unit.changes if change.slot not in set_again]
@@ -116,11 +132,18 @@ class Plan:
     def name(self, module: str, place: str, reason: str) -> None:
         self._losses[library_of(module)].setdefault(place, reason)
 
+    def name_if_a_cell_called(self, module: str, function: types.CodeType) -> None:
+        name = function.co_name
+        trees = (parsed(source) for source in self._cell_sources if name in source and not name.startswith("_"))
+        callees = (node.func for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
+        if any(name in (getattr(callee, "id", None), getattr(callee, "attr", None)) for callee in callees):
+            self.name(module, f"{module}.{function.co_qualname}()", "it has to be called again")
+
     def losses(self) -> list[str]:
         phrases = []
         for library, places in self._losses.items():
             detailed = [f"{place}: {reason}" if place else reason for place, reason in places.items()]
-            rest = listed([place for place in list(places)[1:] if place], _MOST_PLACES)
+            rest = listed([place for place in list(places)[1:] if place], _MOST_PLACES[is_installed(library)])
             phrases.append(f"state inside {library} ({detailed[0]}{f'; also {rest}' if rest else ''})")
         return phrases
 
@@ -131,7 +154,9 @@ class Plan:
             self.name(module, module, "its code has changed on disk, and the new code is now in use")
         kept = []
         for change in changes:
-            if outdated.isdisjoint((change.module, library_of(change.module))) and judging.is_state(change):
+            if id(change.holder.value) in self._users_modules:
+                self._users_modules[id(change.holder.value)][1].append(change)
+            elif outdated.isdisjoint((change.module, library_of(change.module))) and judging.is_state(change):
                 kept.append(change)
                 self._note_displaced(change)
                 if change.slot == MEMBERS:
@@ -167,7 +192,8 @@ class Plan:
             if shape.form is Form.NATIVE and pair.old.label == shape.name:
                 module, path = place_of(pair)
                 is_connection = hasattr(type(pair.value), "execute")
-                if (is_connection or not is_installed(module)) and not is_machinery(module):
+                was_imported = id(sys.modules.get(module)) not in self._users_modules
+                if (is_connection or not is_installed(module)) and was_imported and not is_machinery(module):
                     self.name(module, ".".join((module, *path)), "it was made again by the import, and may differ")
 
 

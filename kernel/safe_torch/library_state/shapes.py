@@ -19,7 +19,7 @@ from safe_torch.variables.origins import is_the_kernels, library_of, module_of
 
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
-_CACHED_FUNCTION = type(functools.cache(len))
+CACHED_FUNCTION = type(functools.cache(len))
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _FOREIGN_FUNCTIONS = frozenset({"ctypes", "cffi", "_cffi_backend"})
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
@@ -48,7 +48,7 @@ _FORMS: tuple[tuple[Any, Form], ...] = (
     (types.ModuleType, Form.MODULE),
     (type, Form.CLASS),
     (types.FunctionType, Form.FUNCTION),
-    (_CACHED_FUNCTION, Form.CACHED_FUNCTION),
+    (CACHED_FUNCTION, Form.CACHED_FUNCTION),
     (contextvars.ContextVar, Form.CONTEXT_VARIABLE),
     (dict, Form.MAPPING),
     ((list, collections.deque), Form.SEQUENCE),

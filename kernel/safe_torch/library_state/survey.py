@@ -2,12 +2,12 @@
 
 import builtins
 import contextlib
-import gc
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from safe_torch.library_state.cached_results import results_of
 from safe_torch.library_state.labels import ATOMS, is_address, label_of, token_of
 from safe_torch.library_state.machinery import is_machinery
 from safe_torch.library_state.shapes import (
@@ -20,11 +20,13 @@ from safe_torch.library_state.shapes import (
     shape_of,
 )
 from safe_torch.variables.origins import globals_of, is_the_kernels, module_of
+from safe_torch.variables.reasons import CannotMove
 
 # A slot is an attribute's name; a dictionary's key, in a tuple of one; the position among `members` of a key that is
 # an object; or one of these, which no attribute can be called.
 Slot = Hashable
 MEMBERS = "<members>"
+ORDER = "<order>"  # of a dictionary's keys, if none is an object
 VALUE = "<value>"  # of a context variable, or cached by a function without arguments
 BY_ADDRESS = "<entries by address>"
 IN_CLOSURE = "<closure> "  # followed by the name of the variable
@@ -85,6 +87,8 @@ class Describer:
                 children[slot] = item
         if order is not None:
             atoms[MEMBERS] = order
+        elif shape.form is Form.MAPPING and len(slots) > 1 and not members:
+            atoms[ORDER] = tuple(slot for slot in slots if type(slot) is tuple)
         return Description(label_of(value), atoms, children, members)
 
 
@@ -113,7 +117,7 @@ def contents_of(value: Any, shape: Shape) -> Contents:
     if form is Form.PLAIN:
         pass
     elif form is Form.MAPPING:
-        return slots, _add_entries(slots, list(dict.items(value))), None
+        return slots, _add_entries(slots, _entries_of(value)), None
     elif form is Form.WEAK_MAPPING:
         return slots, _add_entries(slots, list(value.items())), None
     elif form in (Form.SEQUENCE, Form.SET, Form.WEAK_SET):
@@ -132,6 +136,13 @@ def contents_of(value: Any, shape: Shape) -> Contents:
 
 def members_of(collection: Any) -> list[Any]:
     return list(builtin_base(collection).__iter__(collection))
+
+
+def _entries_of(mapping: Any) -> list[tuple[Any, Any]]:
+    """An OrderedDict keeps its order apart from that of the dictionary beneath it."""
+    if builtin_base(mapping) is not dict and len(keys := members_of(mapping)) == dict.__len__(mapping):
+        return [(key, dict.__getitem__(mapping, key)) for key in keys]
+    return list(dict.items(mapping))
 
 
 def _state_in(attributes: Mapping[Any, Any]) -> dict[Slot, Any]:
@@ -192,13 +203,10 @@ def _value_in(holder: Any, form: Form) -> list[Any]:
 
 def _only_result(cached: Any) -> list[Any]:
     """A cached function without arguments is a way to write a singleton."""
-    if cached.cache_info().currsize != 1:
-        return []
-    held = gc.get_referents(cached)
-    for position, part in enumerate(held):
-        if type(part) is tuple and not part:  # A bounded cache lists each key just before its result.
-            return [held[position + 1]]
-    return [part[()] for part in held if type(part) is dict and () in part][:1]
+    with contextlib.suppress(CannotMove):
+        results = results_of(cached) if cached.cache_info().currsize == 1 else []
+        return [result for arguments, options, result in results if not arguments and not options]
+    return []
 
 
 def starting_points(extra: Mapping[str, Any]) -> dict[str, Any]:

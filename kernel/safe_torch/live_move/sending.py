@@ -1,18 +1,18 @@
 """The old process's end of a live move. It runs in a throwaway copy of that process."""
 
 import contextlib
-import gc
 import socket
 import sys
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from safe_torch.base.collector import pause_for_good
 from safe_torch.live_move.conversation import Conversation, Item, Round, RoundResult, Summary
+from safe_torch.live_move.host import Host
 from safe_torch.live_move.library_stage import LibrarySender
 from safe_torch.variables.gpu.fetching import Fetched, proven
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.host import Host
 from safe_torch.variables.origins import globals_of_the_users_modules
 from safe_torch.variables.save import Saver, in_loading_order, ready_to_pickle
 from safe_torch.variables.steps import Progress, Report, Skip
@@ -39,8 +39,7 @@ def send(
     fetched: Sequence[Fetched] = (),
 ) -> Departure:
     """The receiver must be running at the same time. Raises EOFError or OSError if it leaves."""
-    # This process is about to end, and finalizers must not act on what the original still uses.
-    gc.disable()
+    pause_for_good()  # Finalizers must not act on what the original process still uses.
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
     values = {key: host.namespace[key] for key in keys if key in host.namespace}
     with contextlib.closing(Conversation(stream, Progress(progress, skip))) as conversation:
@@ -54,7 +53,6 @@ def send(
             saver.packing.fetched = proven(fetched, copies)
             libraries.share_containers(saver)
             rounds = _Rounds(conversation, saver)
-            # Making a class may register it, as the changes to modules do too.
             first = [key for key in in_loading_order(values) if issubclass(type(values[key]), types.ModuleType | type)]
             rounds.send(first, libraries.items_before_variables(), is_final=False)
             rounds.send([key for key in values if not issubclass(type(values[key]), types.ModuleType | type)], [], True)
@@ -70,11 +68,10 @@ class _Rounds:
         self._conversation, self._saver = conversation, saver
         self._items: dict[int, Item] = {}  # by number in the stream
 
-    def send(self, keys: Iterable[Hashable], items: list[Item], is_final: bool) -> None:
+    def send(self, keys: list[Hashable], items: list[Item], is_final: bool) -> None:
         conversation, saver = self._conversation, self._saver
         conversation.send(Round(is_final))
-        for key in keys:
-            saver.put_variable(key)
+        saver.put_variables(keys)
         for item in items:
             self._items[saver.items] = item
             saver.put(item.step, None, item.call)

@@ -1,5 +1,7 @@
 """Native state of libraries other than torch."""
 
+import ctypes
+import sys
 from typing import Any
 
 from safe_torch.base.words import listed
@@ -28,7 +30,7 @@ def _jax_config(jax: Any) -> dict[str, Any]:
 
 
 def _jax_tree_types(tree_util: Any) -> list[tuple[type, Any, Any]]:
-    own = (kind for kind in tree_util._registry if kind.__module__ == "__main__" or not is_installed(kind.__module__))
+    own = filter(_is_the_users, tree_util._registry)
     return [(kind, tree_util._registry[kind].to_iter, tree_util._registry[kind].from_iter) for kind in own]
 
 
@@ -75,6 +77,51 @@ def _set_thread_limits(threadpoolctl: Any, limits: dict[str, int]) -> None:
             pool.set_num_threads(limits[pool.filepath])
 
 
+class _NumbaGenerator(ctypes.Structure):
+    """numba's own accessors leave out the normal number that it has drawn in advance."""
+
+    _fields_ = (
+        ("index", ctypes.c_int),
+        ("words", ctypes.c_uint * 624),
+        ("has_normal", ctypes.c_int),
+        ("normal", ctypes.c_double),
+    )
+
+
+def _numba_generators(helpers: Any) -> list[_NumbaGenerator]:
+    addresses = helpers.rnd_get_np_state_ptr(), helpers.rnd_get_py_state_ptr()
+    generators = list(map(_NumbaGenerator.from_address, addresses))
+    if [(each.index, list(each.words)) for each in generators] != list(map(helpers.rnd_get_state, addresses)):
+        raise CannotMove("this version of numba keeps it in another form")
+    return generators
+
+
+def _set_numba_generators(helpers: Any, states: list[bytes]) -> None:
+    for generator, state in zip(_numba_generators(helpers), states, strict=True):
+        ctypes.memmove(ctypes.byref(generator), state, len(state))
+
+
+def _numba_overloads(templates: Any) -> list[tuple[Any, Any, dict[str, Any]]]:
+    """What `overload` and `register_jitable` have registered for the user's code."""
+    found = []
+    for function, typed in templates.builtin_registry.globals:
+        for template in getattr(typed, "templates", ()):
+            overload = getattr(template, "_overload_func", None)
+            if overload and any(_is_the_users(each) for each in (function, overload)):
+                found.append((function, overload, {"jit_options": template._jit_options, "strict": template._strict}))
+    return found
+
+
+def _register_numba_overloads(_: Any, overloads: list[tuple[Any, Any, dict[str, Any]]]) -> None:
+    for function, overload, options in overloads:
+        sys.modules["numba.core.extending"].overload(function, **options)(overload)
+
+
+def _is_the_users(definition: Any) -> bool:
+    module = str(getattr(definition, "__module__", None))
+    return module == "__main__" or not is_installed(module)
+
+
 def _set_numpy_errors(numpy: Any, state: tuple[dict[str, str], Any]) -> None:
     numpy.seterr(**state[0])
     numpy.seterrcall(state[1])
@@ -83,6 +130,20 @@ def _set_numpy_errors(numpy: Any, state: tuple[dict[str, str], Any]) -> None:
 SETTINGS = (
     Setting("jax's config", "jax", _jax_config, _set_jax_config),
     Setting("jax's tree types", "jax._src.tree_util", _jax_tree_types, _register_jax_tree_types, When.AFTER_VARIABLES),
+    Setting(
+        "numba's random state",
+        "numba._helperlib",
+        lambda helpers: list(map(bytes, _numba_generators(helpers))),
+        _set_numba_generators,
+        When.AFTER_THE_OLD_PROCESS,
+    ),
+    Setting(
+        "numba's overloads",
+        "numba.core.typing.templates",
+        _numba_overloads,
+        _register_numba_overloads,
+        When.AFTER_VARIABLES,
+    ),
     Setting("duckdb's default connection", "duckdb", _refuse_duckdb_tables),
     Setting("duckdb's settings", "duckdb", _duckdb_settings, _set_duckdb_settings),
     Setting("threadpoolctl's limits", "threadpoolctl", _thread_limits, _set_thread_limits),

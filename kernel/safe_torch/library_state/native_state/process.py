@@ -2,6 +2,7 @@
 
 import atexit
 import importlib
+import inspect
 import linecache
 import logging
 import os
@@ -10,12 +11,15 @@ import sys
 import types
 from typing import Any
 
+from safe_torch.base import collector
 from safe_torch.base.words import listed
 from safe_torch.library_state.judging import belongs_to_this_process
 from safe_torch.library_state.native_state.setting import Setting, When, unless_equal
 from safe_torch.library_state.shapes import class_attributes
 from safe_torch.variables.origins import is_installed, is_the_kernels
 from safe_torch.variables.reasons import CannotMove
+
+_SIZES_OF_RANDOM_STATES = (8, 32, 64, 128, 256)  # by the kind that a state's first word gives
 
 
 def cell_sources() -> dict[str, Any]:
@@ -115,15 +119,51 @@ def exit_handlers() -> list[Any]:
     return handlers
 
 
+def _the_users_exit_handlers() -> dict[bool, list[Any]]:
+    """By whether they can be registered again. Python does not show what arguments a handler was registered with."""
+    found: dict[bool, list[Any]] = {True: [], False: []}
+    for handler in filter(_is_the_users, exit_handlers()):
+        is_function = type(getattr(handler, "__func__", handler)) is types.FunctionType
+        found[is_function and not inspect.signature(handler).parameters].append(handler)
+    return found
+
+
+def _register_exit_handlers(_: Any, handlers: list[Any]) -> None:
+    for handler in handlers:
+        atexit.register(handler)
+
+
 def _refuse_exit_handlers(_: Any) -> None:
-    functions = (getattr(handler, "__func__", handler) for handler in exit_handlers())
-    own = [each.__name__ for each in functions if type(each) is types.FunctionType and each.__module__ == "__main__"]
-    if own:
-        raise CannotMove(f"register {listed(own)} again")
+    if handlers := _the_users_exit_handlers()[False]:
+        raise CannotMove(
+            f"register {listed([getattr(each, '__name__', type(each).__name__) for each in handlers])} again"
+        )
+
+
+def _libcs_random_state(ctypes: Any) -> tuple[bytes, bytes] | None:
+    """Of `rand` and `random`, and of `drand48`. glibc hands over a state only in exchange for another."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "gnu_get_libc_version"):
+        return None
+    libc.initstate.restype = libc.seed48.restype = ctypes.c_void_p
+    state = libc.initstate(1, scratch := ctypes.create_string_buffer(8), ctypes.c_size_t(len(scratch)))
+    size = _SIZES_OF_RANDOM_STATES[ctypes.c_int32.from_address(state).value % len(_SIZES_OF_RANDOM_STATES)]
+    states = ctypes.string_at(state, size), ctypes.string_at(libc.seed48(bytes(6)), 6)
+    libc.setstate(ctypes.c_void_p(state))
+    libc.seed48(states[1])
+    return states
+
+
+def _set_libcs_random_state(ctypes: Any, states: tuple[bytes, bytes]) -> None:
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    state = libc.malloc(ctypes.c_size_t(len(states[0])))  # libc goes on using it
+    libc.setstate(ctypes.c_void_p(ctypes.memmove(state, states[0], len(states[0]))))
+    libc.seed48(states[1])
 
 
 def _virtual_subclasses(native: Any) -> list[tuple[Any, type]]:
-    """What `register` has told abstract classes about the user's own."""
+    """What `register` has told abstract classes about the user's own, and the user's own about any."""
     pending, found = [object], dict[int, Any]()
     while pending:
         subclasses = [kind for kind in type.__subclasses__(pending.pop()) if id(kind) not in found]
@@ -131,7 +171,7 @@ def _virtual_subclasses(native: Any) -> list[tuple[Any, type]]:
         pending += subclasses
     bases = (kind for kind in found.values() if "_abc_impl" in class_attributes(kind))
     pairs = ((base, reference()) for base in bases for reference in native._get_dump(base)[0])
-    return [(base, kind) for base, kind in pairs if kind is not None and _is_the_users(kind)]
+    return [(base, kind) for base, kind in pairs if kind is not None and (_is_the_users(kind) or _is_the_users(base))]
 
 
 def _register_virtual_subclasses(_: Any, pairs: list[tuple[Any, type]]) -> None:
@@ -194,7 +234,22 @@ SETTINGS = (
         lambda multiprocessing, method: multiprocessing.set_start_method(method, force=True),
     ),
     Setting("the loggers", "logging", _logger_names, _create_loggers),
-    Setting("exit handlers", "atexit", _refuse_exit_handlers),
+    Setting("exit handlers with arguments", "atexit", _refuse_exit_handlers),
+    Setting(
+        "exit handlers",
+        "atexit",
+        lambda _: _the_users_exit_handlers()[True],
+        _register_exit_handlers,
+        When.AFTER_THE_OLD_PROCESS,
+    ),
+    Setting("libc's random state", "ctypes", _libcs_random_state, _set_libcs_random_state, When.AFTER_THE_OLD_PROCESS),
+    Setting(
+        "the garbage collector's switch",
+        "gc",
+        lambda _: collector.is_on_but_for_pauses(),
+        lambda gc, is_on: is_on or gc.disable(),
+        When.AFTER_THE_OLD_PROCESS,
+    ),
     Setting("virtual subclasses", "_abc", _virtual_subclasses, _register_virtual_subclasses, When.AFTER_VARIABLES),
     Setting("signal handlers", "signal", _signal_handlers, _set_signal_handlers, When.AFTER_VARIABLES),
     Setting(

@@ -5,6 +5,7 @@ import inspect
 import sys
 from typing import Any
 
+from safe_torch.base.words import listed
 from safe_torch.library_state.native_state.setting import Setting, When, unless_equal
 from safe_torch.variables.reasons import CannotMove
 
@@ -112,6 +113,11 @@ def _refuse_modes(torch: Any) -> None:
         raise CannotMove("one was entered and never left")
 
 
+def _refuse_missing_operators(library: Any, defined: set[str]) -> None:
+    if missing := defined - library._defs:
+        raise CannotMove(f"define {listed(sorted(missing), 5)} again")
+
+
 def _refuse_process_group(distributed: Any) -> None:
     if distributed.is_available() and distributed.is_initialized():
         raise CannotMove("call init_process_group again")
@@ -146,6 +152,13 @@ SETTINGS = (
     ),
     Setting("torch's inference or function mode", "torch", _refuse_modes),
     Setting("torch.distributed's process group", "torch.distributed", _refuse_process_group),
+    Setting(
+        "torch's custom operators",
+        "torch.library",
+        lambda library: set(library._defs),
+        _refuse_missing_operators,
+        When.AFTER_VARIABLES,
+    ),
     Setting("torch's autocast", "torch", _autocast, _set_autocast, When.AFTER_THE_OLD_PROCESS),
     Setting(
         "torch's gradient mode",

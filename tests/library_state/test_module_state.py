@@ -7,7 +7,7 @@ import pytest
 from variables.moving import Move
 
 LIBRARY = """
-import contextvars, dataclasses, enum, functools, itertools, os, random, sqlite3, threading, weakref
+import collections, contextvars, dataclasses, enum, functools, itertools, os, random, sqlite3, threading, weakref
 
 @dataclasses.dataclass
 class Style:
@@ -21,6 +21,7 @@ class Level(enum.Enum):
 level = Level.LOW
 levels = (Level.LOW,)
 
+LABELS, recent = {"dog": 0, "cat": 1}, collections.OrderedDict(a=1, b=2)
 CONFIG = {"rate": 1, "nested": {"depth": 1}, "dropped": True}
 registry, hooks, tags, by_type, by_style = {}, [print], {"a"}, {int: "whole"}, weakref.WeakKeyDictionary()
 MISSING = object()
@@ -89,6 +90,7 @@ from library import CONFIG
 
 library.style = library.STYLES["dark"]; library.level = library.Level.HIGH; library.levels = (library.Level.HIGH,)
 CONFIG["rate"] = 0.5; CONFIG["nested"]["depth"] = 2; del CONFIG["dropped"]; nested = CONFIG["nested"]
+L = library.LABELS; L["z"] = []; L["a"] = 2; L["dog"] = L.pop("dog"); library.recent.move_to_end("a")
 class Mine: pass
 mine = Mine(); collections.abc.Sequence.register(Mine)
 class Extra(library.Plugin): pass
@@ -128,9 +130,11 @@ def write(folder, **modules):
     return "import sys; sys.path.insert(0, '.')\n"
 
 
-@pytest.fixture(scope="module")
-def move(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("move")
+@pytest.fixture(scope="module", params=["site-packages", "project"])
+def move(request, tmp_path_factory):
+    """A library is imported again and compared, and the user's own module travels by value."""
+    folder = tmp_path_factory.mktemp("move") / request.param
+    folder.mkdir()
     with Move(write(folder, library=LIBRARY) + CELL, folder) as move:
         yield move
 
@@ -147,6 +151,7 @@ def test_nothing_is_named(move):
         "CONFIG is library.CONFIG and CONFIG == {'rate': 0.5, 'nested': {'depth': 2}} and nested is CONFIG['nested']",
         "library.registry == {'mine': Mine, 'instance': mine} and library.by_type == {int: 'whole', Mine: 'mine'}",
         "library.Plugin.names == ['Extra'] and isinstance(mine, collections.abc.Sequence)",
+        "list(library.LABELS) == ['cat', 'z', 'a', 'dog'] and list(library.recent) == ['b', 'a']",
         "library.by_style[mine] == 1 and library.tags == {'a', 'b'}",
         "library.hooks[0]() == 3 and library.hooks[1:] == [print, len]",
         "library.rebound is rows and rows[:2] == [1, 2] and missing is library.MISSING",
@@ -174,6 +179,7 @@ def test_it_holds_in_the_new_process(move, claim):
 
 
 def test_what_cannot_move_is_named_by_its_library_and_costs_only_itself(tmp_path):
+    (tmp_path := tmp_path / "site-packages").mkdir()
     modules = {
         "store": """
             import sqlite3
@@ -183,26 +189,23 @@ def test_what_cannot_move_is_named_by_its_library_and_costs_only_itself(tmp_path
                 _connection, _is_open = sqlite3.connect(":memory:"), True
         """,
         "database": "import sqlite3; connection = sqlite3.connect(':memory:'); unused = sqlite3.connect(':memory:')",
-        "stream": "rows = (row for row in range(9))",
-        "native": "import ctypes; handle = None",
         "edited": "def version(): return 1",
         "removed": "",
     }
     cell = """
-    import atexit, ctypes, os, pathlib, socket, database, edited, native, store, stream
+    import atexit, os, pathlib, socket, database, edited, store
     __import__("removed"); os.remove("removed.py")
     store.rate = 2; store.connect(); store.handles.update(good=1, bad=socket.socket()); handles = store.handles
-    database.connection.execute("create table t(x)"); next(stream.rows)
-    native.handle = ctypes.addressof(_buffer := ctypes.create_string_buffer(1 << 20))
+    database.connection.execute("create table t(x)")
     pathlib.Path("edited.py").write_text("def version(): return 22")
-    def save(): pass
-    atexit.register(save)
+    def save(path): pass
+    atexit.register(save, 'model')
     """
     with Move(write(tmp_path, **modules) + textwrap.dedent(cell), tmp_path) as move:
         named = {phrase.partition(" (")[0].removeprefix("state inside "): phrase for phrase in move.lost_otherwise}
-        assert named.keys() == {*modules, "exit handlers"}
+        assert named.keys() == {*modules, "exit handlers with arguments"}
         assert "store._connection" in named["store"] and "store.handles" in named["store"]
-        assert "unused" not in named["database"] and "address" in named["native"] and "save" in named["exit handlers"]
+        assert "unused" not in named["database"] and "save" in named["exit handlers with arguments"]
         assert list(move.lost) == ["handles"]
         assert move.value("store.rate, store.handles, store._is_open, edited.version()") == (2, {"good": 1}, False, 22)
 
@@ -230,14 +233,29 @@ def test_an_installed_librarys_caches_and_pools_are_not_named_and_do_not_cost_it
         assert move.value("len(tool.vocabulary), len(other.table)") == (20_000, 100)
 
 
-def test_native_settings_of_an_unknown_library_move_or_are_named(tmp_path):
-    cell = """
-    import gc, os, socket
-    socket.setdefaulttimeout(7); gc.set_threshold(5, 6, 7); os.register_at_fork(before=int)
+def test_native_settings_move_from_wherever_they_were_made_and_only_what_may_have_run_is_named(tmp_path):
+    source = """
+        import codecs
+        def setup():
+            from socket import setdefaulttimeout as limit
+            limit(7)
+        def unused(): codecs.register(print)
+        if __name__ == "__main__": unused()
     """
-    with Move(cell, tmp_path) as move:
-        assert move.lost_otherwise == ["the effect of os.register_at_fork() (it has to be done again)"]
+    cell = """
+    import ctypes, faulthandler, gc, os, mine, socket
+    mine.setup(); gc.set_threshold(5, 6, 7); faulthandler.enable()
+    def hook(): os.register_at_fork(before=int)
+    def never_called(): gc.disable(); mine.codecs.register_error("mine", print)
+    if False: never_called()
+    def draws(): return ctypes.CDLL(None).rand(), ctypes.CDLL(None).lrand48()
+    def seed(): ctypes.CDLL(None).srand(3); ctypes.CDLL(None).srand48(3); draws()
+    hook(); seed(); expected = draws(); seed()
+    """
+    with Move(write(tmp_path, mine=source) + textwrap.dedent(cell), tmp_path) as move:
+        assert move.lost_otherwise == ["the effect of os.register_at_fork() (if that ran, it has to be done again)"]
         assert move.value("socket.getdefaulttimeout(), gc.get_threshold()[0]") == (7, 5)
+        assert move.value("faulthandler.is_enabled() and gc.isenabled() and draws() == expected") is True
 
 
 def test_a_module_is_found_again_after_a_change_of_folder(tmp_path):
@@ -281,8 +299,9 @@ def test_torchs_and_numpys_native_settings_apply(tmp_path):
         assert move.value("torch.set_default_device(None); str(made.dtype), len(list(loader))") == ("torch.float64", 3)
 
 
-def test_changes_deep_inside_a_modules_native_objects_move_or_are_named(tmp_path):
+def test_changes_deep_inside_a_modules_native_objects_move(tmp_path):
     pytest.importorskip("pandas")
+    (installed := tmp_path / "site-packages").mkdir()
     source = (
         "import numpy as np, pandas as pd, threading\n"
         "rng, flag, stop = np.random.default_rng(0), 1, threading.Event()\n"
@@ -290,14 +309,17 @@ def test_changes_deep_inside_a_modules_native_objects_move_or_are_named(tmp_path
         "kinds = pd.DataFrame({'a': pd.Categorical(['x', 'y'])})\n"
         "lists = np.empty(6000, object); lists[:] = [[n] for n in range(6000)]"
     )
-    cell = write(tmp_path, mine=source) + (
-        "import copy, mine; from mine import numbers, same; numbers.loc[0, 'a'] = 9; mine.words.loc[0, 'a'] = 'z'\n"
-        "mine.kinds.loc[0, 'a'] = 'y'; mine.rng.random(); expected = copy.deepcopy(mine.rng).random()\n"
-        "mine.flag = True; mine.stop.set(); mine.lists[-1].clear()"
-    )
-    with Move(cell, tmp_path) as move:
-        assert move.value("[each.a.tolist()[0] for each in (numbers, mine.words, mine.kinds)]") == [9, "z", "y"]
-        assert move.value("numbers is mine.numbers, same is mine.same, mine.rng.random() == expected") == (True,) * 3
-        assert move.value("mine.flag is True")
-        assert move.value("mine.stop.is_set()") or "mine.stop" in str(move.lost_otherwise)
-        assert "mine.lists" in str(move.lost_otherwise)
+    write(installed, theirs=source)
+    cell = """
+    import copy; sys.path.append("site-packages"); import mine, theirs
+    held = [(it, it.numbers, it.same) for it in (mine, theirs)]; mine.lists[-1].clear()
+    for it in (mine, theirs):
+        it.numbers.loc[0, "a"], it.words.loc[0, "a"], it.kinds.loc[0, "a"], it.flag = 9, "z", "y", True
+        it.rng.random(); expected = copy.deepcopy(it.rng).random(); it.stop.set()
+    """
+    with Move(write(tmp_path, mine=source) + textwrap.dedent(cell), tmp_path) as move:
+        assert not move.lost_otherwise and move.value("mine.lists[-1], mine.lists[1]") == ([], [1])
+        for index in range(2):
+            assert move.value(f"it, numbers, same = held[{index}]; numbers is it.numbers and same is it.same") is True
+            assert move.value("[each.a.tolist()[0] for each in (numbers, it.words, it.kinds)]") == [9, "z", "y"]
+            assert move.value("it.rng.random() == expected, it.flag is True, it.stop.is_set()") == (True,) * 3
