@@ -75,11 +75,23 @@ def test_a_second_tab_gets_one_pointer_and_the_first_none(nb, new_tab):
     nb.crash()
     shown = tab.ok("x = 1").shown
     assert "NativeCrash in In[2]" in shown and "%safe report" in shown and "1 other failure" in shown
-    assert not tab.ok("x = 2").shown and not nb.ok("x = 3").shown
+    assert "Cell In[2], line 1: import ctypes" in shown and "Cause" in shown
+    assert not tab.ok("x = 2").shown and not nb.ok("x = 3").shown and not new_tab(nb).ok("x = 4").shown
     assert "Last failure: NativeCrash in In[2], just now" in nb.ok("%safe status").shown
 
 
-def test_stop_does_not_force_until_someone_could_see_the_cost(nb, new_tab):
+def test_after_a_reload_stop_forces_though_no_cell_has_been_run(nb, new_tab):
+    nb.snapshot()
+    stuck = nb.wait_for_text(nb.send(DEAF), "deaf")
+    tab = new_tab(nb)
+    tab.cells[stuck.id] = stuck
+    nb.client.stop_channels()
+    assert any(nb.manager.interrupt_kernel() or tab.wait_until(lambda: stuck.idle, 1.5) for _ in range(20))
+    assert "ForcedStop" in tab.ok("1").shown
+
+
+def test_a_stop_that_would_lose_variables_waits_until_someone_could_see_that(open_notebook, new_tab):
+    nb = open_notebook(snapshots=False)
     stuck = nb.wait_for_text(nb.send(DEAF), "deaf")
     tab = new_tab(nb)
     tab.cells[stuck.id] = stuck
@@ -132,6 +144,13 @@ def test_after_a_reload_a_stuck_callbacks_offer_is_in_its_output_widget(nb, new_
 def test_a_report_is_among_the_outputs_that_lab_draws(veteran, before):
     outputs = outputs_of(veteran.crash(before + MANY_OUTPUTS))
     assert "NativeCrash" in "".join(outputs[:50]) and "NativeCrash" in "".join(outputs[80:])
+
+
+@pytest.mark.parametrize(("outputs", "summaries"), [(47, 0), (60, 1)])
+def test_a_summary_is_added_only_for_a_hidden_report_and_looks_like_an_error(veteran, outputs, summaries):
+    cell = veteran.run(f"for n in range({outputs}): display(n)\n{SEGFAULT}", metadata=LAB)
+    pages = [message["content"]["data"]["text/html"] for message in cell.of_kind("update_display_data")]
+    assert len(pages) == summaries and all("error-background" in page and "line 2" in page for page in pages)
 
 
 @pytest.mark.parametrize("options", [{"allow_stdin": False}, {"metadata": VSCODE}], ids=["batch", "VS Code"])

@@ -66,8 +66,9 @@ OPENMP = (
         ("PyDLL", CALLBACK + "lib.join_callback(callback)", ["the GIL, held by", "to end", "join_callback"]),
         ("PyDLL", CALLBACK + "lib.lock_against_callback(callback)", ["the GIL, held by", "a mutex held by"]),
         ("CDLL", TWO_THREADS + "threads[0].join()", ["to end", "take_ab", "take_ba"]),
+        ("CDLL", "lib.block()", ["a mutex that it holds itself", "block"]),
     ],
-    ids=["mutexes", "GIL and join", "GIL and mutex", "joining a cycle"],
+    ids=["mutexes", "GIL and join", "GIL and mutex", "joining a cycle", "its own mutex"],
 )
 def test_a_proven_deadlock_ends_the_cell(nb, loader, code, expected):
     nb.load_native(LOCKS, loader=loader)
@@ -122,15 +123,24 @@ def test_a_cell_that_does_not_need_its_stuck_child_finishes(nb):
     [
         ("open('gate', 'r+b', buffering=0).read(1)", ["data from", "gate"]),
         ("subprocess.run(['head', '-c1', 'gate'], stdout=subprocess.DEVNULL)", ["to end", '"head"']),
-        ("t = threading.Thread(target=lambda: open('gate').read()); t.start(); t.join()", ["a lock"]),
+        (
+            "t = threading.Thread(target=lambda: open('gate').read()); t.start(); t.join()",
+            ["a lock", "Thread-", "<lambda>"],
+        ),
+        (
+            "from concurrent.futures import *; idle = ThreadPoolExecutor(thread_name_prefix='idle'); idle.submit(int); "
+            "ThreadPoolExecutor(thread_name_prefix='busy').submit(lambda: open('gate').read()).result()",
+            ['"busy_0" waits'],
+        ),
     ],
-    ids=["pipe", "child", "lock"],
+    ids=["pipe", "child", "thread", "future"],
 )
 def test_a_stall_is_explained_and_the_notice_vanishes(open_notebook, wait, expected):
     nb = open_notebook(stall_seconds=1)
     cell = nb.send(f"import os, subprocess, threading; os.mkfifo('gate')\n{wait}")
     nb.wait_for_text(cell, "no progress")
     assert all(text in cell.shown for text in ["Cell In[1], line 2", *expected]), cell.shown
+    assert "idle_0" not in cell.shown
     (nb.folder / "gate").write_text("x")
     assert nb.wait(cell).reply["status"] == "ok"
     assert len(cell.of_kind("display_data")) == 1 and not cell.displays_left
@@ -184,6 +194,15 @@ def test_the_second_stop_forces_and_removes_the_cells_children(nb):
     assert nb.value("'lib' in dir(), 'born' in dir()") == "(True, False)"
 
 
+def test_the_offer_has_its_line_and_forces_though_the_unwinder_is_too_slow(open_notebook):
+    nb = open_notebook(unwind_seconds=0.001)
+    cell = stuck_cell(nb, loader="CDLL")
+    press_stop_once_stuck(nb, cell)
+    nb.wait_for_text(cell, "Cell In[2], line 2")
+    nb.manager.interrupt_kernel()
+    assert nb.wait(cell).ename == "ForcedStop"
+
+
 def test_a_hasty_double_click_forces_nothing(nb):
     cell = stuck_cell(nb)
     press_stop_once_stuck(nb, cell)
@@ -204,7 +223,7 @@ def test_the_interrupt_before_a_shutdown_forces_nothing(nb):
 @pytest.mark.parametrize("use_proc", [True, False])
 def test_unattended_runs_force_after_a_delay(open_notebook, use_proc):
     nb = open_notebook(force_stop_seconds=1, use_proc=use_proc)
-    cell = stuck_cell(nb, "lib.block()")
+    cell = stuck_cell(nb)
     press_stop_once_stuck(nb, cell)
     assert nb.wait(cell).ename == "ForcedStop"
     assert nb.value("6 * 7") == "42"

@@ -21,14 +21,20 @@ def _ago(seconds: float) -> str:
 
 def missed(incident: Incident, seconds_ago: float) -> list[str]:
     """The variables may have changed since, so this speaks of what happened to them then."""
-    lines = text.labelled("Safe Torch:", f"{in_a_line(incident, seconds_ago)} %safe report shows the latest report.")
+    lines = text.labelled("Safe Torch:", in_a_line(incident, seconds_ago), text.RED) + _line_and_cause(incident)
     if incident.state:
         lines += text.labelled("State at that point:", " ".join(parts.state_in_words(incident.state)), most=8)
-    return lines
+    return [*lines, "%safe report shows the latest report."]
 
 
 def hidden(incident: Incident) -> list[str]:
-    lines = text.labelled("Safe Torch:", in_a_line(incident), text.RED)
-    lines += [line for finding in parts.causes(incident)[:1] for line in text.finding_lines(finding)]
+    lines = text.labelled("Safe Torch:", in_a_line(incident), text.RED) + _line_and_cause(incident)
     lines += text.state_lines(incident.state) if incident.state else []
     return [*lines, "The whole report is at the end of this cell's output. %safe report shows it too."]
+
+
+def _line_and_cause(incident: Incident) -> list[str]:
+    where, source = parts.place(incident)
+    lines = [f"{where}: {source}" if source else where] if where else []
+    lines += filter(None, (parts.items_in_words(scope, []) for scope in incident.scopes))
+    return lines + [line for finding in parts.causes(incident)[:1] for line in text.finding_lines(finding)]

@@ -18,7 +18,7 @@ _HANGING = "; padding-left: 7ch; text-indent: -7ch"
 _LIKE_AN_ERROR = "; background: var(--jp-rendermime-error-background); padding-bottom: 4px"
 
 
-def as_html(lines: list[str], continues_error: bool = False) -> str:
+def as_html(lines: list[str], is_error: bool = False) -> str:
     paragraphs: list[str] = []
     for line in lines:
         if isinstance(line, text.Continuation):
@@ -26,7 +26,7 @@ def as_html(lines: list[str], continues_error: bool = False) -> str:
         else:
             paragraphs.append(line or " ")
     body = "".join(_LINE.format("" if "\n" in each else _HANGING, _with_colours(each)) for each in paragraphs)
-    look = _LIKE_AN_ERROR if continues_error else ""
+    look = _LIKE_AN_ERROR if is_error else ""
     return f'<div style="margin: 0 -20px 0 0; padding-left: 8px{look}">{body}</div>'  # Lab pads HTML, and not text
 
 

@@ -13,7 +13,9 @@ from safe_torch.supervisor.front.ledger import FrontEnd, Request
 from safe_torch.supervisor.front.publisher import Publisher
 from safe_torch.supervisor.front.widgets import Widgets
 
-_SLOT_INDEX = 47  # short of 50, for the server adds outputs of its own when it limits a flood
+_DRAWN = 50
+_SLOT_INDEX = _DRAWN - 3  # the server adds outputs of its own when it limits a flood
+_KEYS_OF_ERRORS = ("error", "callback")
 _MOST_KEPT_BYTES = 1 << 18
 
 Bundle = dict[str, str]  # by MIME type
@@ -97,10 +99,17 @@ class Area:
             self.repeat_in_slot(key, [])
 
     def repeat_in_slot(self, key: object, lines: list[str]) -> None:
-        if self._slot_id and lines != self._in_slot.get(key, []):
+        """For the output that was added last, unless it is still among those drawn. Or else for a change to one."""
+        is_hidden = self._count > _DRAWN or key in self._in_slot
+        if self._slot_id and is_hidden and lines != self._in_slot.get(key, []):
             self._in_slot[key] = lines
-            spaced = [line for each in self._in_slot.values() if each for line in ("", *each)]
-            self._send("update_display_data", spaced[1:], self._slot_id)
+            shown = {key: each for key, each in self._in_slot.items() if each}
+            data = bundle([line for each in shown.values() for line in ("", *each)][1:], self.front_end)
+            if "text/html" in data:
+                data["text/html"] = "".join(
+                    flowing.as_html(each, key in _KEYS_OF_ERRORS) for key, each in shown.items()
+                )
+            self._send("update_display_data", data, self._slot_id)
 
     def _send(self, kind: str, data: Output, display_id: str) -> None:
         content = {"data": bundle(data, self.front_end), "metadata": {}, "transient": {"display_id": display_id}}

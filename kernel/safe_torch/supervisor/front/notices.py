@@ -67,7 +67,7 @@ class Notices:
         if self._screen.front_end_of(request) == "lab":
             # An error can only be plain text, which Lab breaks in mid-word. So the sentences follow it as HTML.
             error["traceback"], ending = text.split_ending(error["traceback"])
-            details["text/html"] = flowing.as_html(ending, continues_error=True) + details["text/html"]
+            details["text/html"] = flowing.as_html(ending, is_error=True) + details["text/html"]
             details["text/plain"] = "\n".join([*ending, details["text/plain"]])
         self._publisher.clear_the_way()
         self._publisher.publish("error", error, request.header)

@@ -17,7 +17,8 @@ class StopOffer:
         self._lines = functools.partial(text.stop_offer, self._incident, cost, has_checkpoint)
         self._notices: dict[Area, Notice] = {}
         self._is_in_widget = False
-        self.could_be_seen = False
+        # A reloaded page has nowhere to show it. It must be seen first only if it costs more than the stuck cell.
+        self.may_be_taken = cost.outcome != "lost" and not cost.lost_cells
 
     def show(self, located: Incident | None = None) -> None:
         """Again whenever a cell arrives: after a reload, that is the page's only output area that we can reach."""
@@ -28,10 +29,10 @@ class StopOffer:
             notice = self._notices.setdefault(area, Notice(area))
             notice.show(self._lines(may_be_vscode=area.front_end != "lab"))
         if audience:
-            self.could_be_seen = True
+            self.may_be_taken = True
         elif not self._is_in_widget and self._is_captured_in_view():
             self._screen.display(self._stuck, self._lines(may_be_vscode=False))
-            self.could_be_seen = self._is_in_widget = True
+            self.may_be_taken = self._is_in_widget = True
 
     def _audience(self) -> list[Area]:
         """The cell nearest to the stuck request, and the first open cell of each client that is there."""

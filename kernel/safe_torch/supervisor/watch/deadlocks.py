@@ -5,6 +5,7 @@ Each proof starts from the cell's own thread: threads that deadlock beside a hea
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
@@ -39,6 +40,7 @@ async def find(worker: WorkerHandle, cell_thread: int, children: list[int]) -> P
     cycle = waits.chain_into_cycle(cell_thread, wait_of)
     if not cycle and worker.gil and (holder := worker.gil.holder(pid)):
         cycle = waits.chain_into_cycle(holder[0], wait_of)  # no Python will ever run again
+    cycle = cycle or _into_own_mutex(worker, cell_thread, wait_of)
     may_be_joining = not cycle and own.kind == "lock" and not own.timed  # Thread.join is a lock with no owner
     if may_be_joining and any(waits.chain_into_cycle(thread, wait_of) for thread in threads[:_MOST_THREADS]):
         joined = await worker.process.ask(JoinedThread(cell_thread), 0.5)
@@ -47,11 +49,29 @@ async def find(worker: WorkerHandle, cell_thread: int, children: list[int]) -> P
     chain = {(pid, thread): wait for thread, wait in cycle.items()}
     if not chain and not own.timed:
         chain = await _through_child(worker, cell_thread, own, children)
-    return (
-        Proof(chain, {key: procfs.wakeups(*key) for key, wait in chain.items() if wait.kind != "gil"})
-        if chain
-        else None
-    )
+    if not chain:
+        return None
+    still = [key for key, wait in chain.items() if wait.kind != "gil"]
+    if any(wait.target == thread for thread, wait in cycle.items()):  # its proof rests on the others too
+        still += [(pid, other) for other in worker.users_threads() if (wait := wait_of(other)) and wait.kind != "gil"]
+    return Proof(chain, {key: procfs.wakeups(*key) for key in still})
+
+
+def _into_own_mutex(worker: WorkerHandle, start: int, wait_of: Callable[[int], Wait | None]) -> dict[int, Wait]:
+    """A thread that relocks its own mutex may be using it as a semaphore, which another thread will release. So this
+    is proof only while all the others are in endless waits too, which nothing outside the process can end."""
+    chain: dict[int, Wait] = {}
+    thread = start
+    while thread not in chain:
+        wait = wait_of(thread)
+        if not (wait and wait.kind in ("mutex", "join", "gil") and wait.target and not wait.timed):
+            return {}
+        chain[thread], thread = wait, wait.target
+    for other in {worker.pid, *worker.users_threads()} - chain.keys():
+        wait = wait_of(other)
+        if not (wait and wait.is_private and not wait.timed) or (wait.kind == "gil" and wait.target not in chain):
+            return {}
+    return chain
 
 
 async def _through_child(worker: WorkerHandle, cell_thread: int, own: Wait, children: list[int]) -> Chain:

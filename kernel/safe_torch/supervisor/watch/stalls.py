@@ -7,13 +7,14 @@ from safe_torch.base import procfs
 from safe_torch.base.incident import Incident
 from safe_torch.evidence import waits
 from safe_torch.evidence.activity import Activity
-from safe_torch.protocol.questions import AwaitedLockFile
+from safe_torch.protocol.questions import AwaitedLockFile, JoinedThread
 from safe_torch.report import text
 from safe_torch.supervisor.front.ledger import Request
 from safe_torch.supervisor.front.notices import Notices
 from safe_torch.supervisor.front.publisher import Publisher
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.reporting.reporter import Reporter
+from safe_torch.supervisor.watch.locator import awaited_threads
 
 
 class StallWatch:
@@ -63,9 +64,12 @@ class StallWatch:
         if wait.kind == "sleep" and (polling := incident.culprit):
             waits.note_lock_file(polling, await worker.process.ask(AwaitedLockFile(thread), 0.5) or "")
             polling.waits_for = "something that it keeps polling for"
+        joined = await worker.process.ask(JoinedThread(thread), 0.5) if wait.kind == "lock" else None
         if not worker.process.exited.done():
             latest = [self._reporter.last.incident] if self._reporter.last else []
             incident.findings = self._reporter.findings_for(incident, latest)
+            for other in awaited_threads(worker, incident, joined):  # after the findings, since this is no proof
+                other.culprit = True
             self._notice.show(text.stall_notice(incident, still_for))
 
 

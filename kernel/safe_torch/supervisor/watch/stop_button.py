@@ -1,4 +1,4 @@
-"""Stop: first an ordinary KeyboardInterrupt, and force only after the user has seen what it costs.
+"""Stop: first an ordinary KeyboardInterrupt, and force only at a press that comes after the offer to.
 
 Jupyter signals the whole process group, so the worker gets each SIGINT by itself. We only count them.
 """
@@ -34,7 +34,7 @@ class StopButton:
     tasks: Tasks
     pump: Callable[[], None]
     is_debugging: Callable[[], bool]
-    where_it_is: Callable[[WorkerHandle, Request], Awaitable[Incident]]
+    where_it_is: Callable[[WorkerHandle, Request, bool], Awaitable[Incident]]
     on_failure: Callable[[Failure], None]
     on_press: Hook[[]] = field(default_factory=Hook)
 
@@ -73,7 +73,7 @@ class StopButton:
             self._offering = self.tasks.start(self._offer_force(worker, request))
             if self.settings.force_stop_seconds:
                 self.tasks.start(self._force(request, self.settings.force_stop_seconds))
-        elif self._offer and self._offer.could_be_seen:
+        elif self._offer and self._offer.may_be_taken:
             self.tasks.start(self._force(request, _LAST_CHANCE_SECONDS))
         elif self._offer:
             self._offer.show()  # its client may have connected again
@@ -98,13 +98,14 @@ class StopButton:
             return
         snapshot = self.store.current
         cost = self.store.state_of(snapshot) if snapshot else State("lost")
-        saved_in = self.store.checkpoint.cell if self.store.checkpoint else None
-        offer = self.make_offer(request, cost, saved_in is not None and saved_in.count == request.number)
+        offer = self.make_offer(request, cost, self.store.checkpoint is not None)
         offer.show()
         self._offer = offer
-        if self.settings.use_proc:
-            incident = await self.where_it_is(worker, request)
-            if offer is self._offer:
+        for at_once in (True, False) if self.settings.use_proc else ():
+            incident = await self.where_it_is(worker, request, at_once)
+            if offer is not self._offer:
+                return
+            if incident.threads:
                 offer.show(incident)
 
     async def _force(self, request: Request, delay: float) -> None:
