@@ -3,12 +3,14 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
 from safe_torch.base.errors import logged
 from safe_torch.base.linux import signals_blocked
+from safe_torch.base.words import listed
 from safe_torch.protocol import moves
 from safe_torch.worker import fixups
 from safe_torch.worker.checkpoint.checkpoints import Checkpoints
@@ -31,6 +33,7 @@ class Readers:
         """In the copy of a failed worker, on a thread that is not its main one."""
         try:
             with logged("keeping a copy of the failed process"), signals_blocked():
+                self.gpu.copies.note_failure()
                 received_order = self.taker.stay_dormant(link)
                 with ending_on_failure(received_order.link):
                     self.obey(received_order, frames)
@@ -51,7 +54,7 @@ class Readers:
             sender.prepare(fork_state, revival)
             self.gpu.copies.enter_copy(beneath_other_modes=is_checkpoint)
             if not is_checkpoint:
-                sender.send()
+                self._send_at_once(sender.send, has_failed=failed_frames is not None)
             self.checkpoints.after_leaving = lambda: sender.send(self.checkpoints.leaving_notes)
             sender.send_unless_the_cell_must_end_first(is_checkpoint, False)
             return
@@ -62,3 +65,11 @@ class Readers:
         self.gpu.copies.enter_copy()
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())] if is_checkpoint else failed_frames
         copies.do_job(descriptor, self.shell, frames or [], self.gpu.copies)
+
+    def _send_at_once(self, send: Callable[[list[str]], NoReturn], has_failed: bool) -> NoReturn:
+        """A failed cell never ends its `with` blocks, and what they had set must not move as if it were for good."""
+        if not (has_failed and (cell := self.checkpoints._cell)):
+            send([])
+        set_back = cell.surroundings.restore(skipped_clean_up=True)
+        notes = [f"Set back to how it was before the statement: {listed(set_back)}."] if set_back else []
+        cell.surroundings.context.run(send, notes)

@@ -172,7 +172,7 @@ class RescueOffer:
         _take_out_of_report(kept)
         if not isinstance(point, InsideCell):
             return [
-                f"your variables are as they were {self.as_of(snapshot)}.",
+                f"your variables are as they were {self.as_of(snapshot)}, in a fresh process.",
                 *self.warnings(snapshot),
                 *self._locals(),
             ], []
@@ -206,10 +206,10 @@ class RescueOffer:
     def warnings(self, snapshot: Snapshot) -> list[str]:
         point = snapshot.taken.point
         is_whole = isinstance(point, InsideCell) and point.moment != "anywhere"
-        return ([] if is_whole else ["They may be in mid-step."]) + self._damage()
+        return ([] if is_whole else ["The cell may have been in mid-step."]) + self._damage()
 
     def _damage(self) -> list[str]:
-        return ["The heap was corrupt, so they may be damaged."] if self._kept.may_be_damaged else []
+        return ["The heap was corrupt, so values may be damaged."] if self._kept.may_be_damaged else []
 
     def _sentences(self) -> list[str]:
         kept = self._kept
@@ -221,7 +221,10 @@ class RescueOffer:
             sentences += self.warnings(checkpoint)
             return sentences + (["%debug opens the failure itself.", *self._locals()] if kept.failed_copy else [])
         if kept.failed_copy:
-            return ["%safe rescue gives them as they were at the failure, and %debug opens it.", *self._locals()]
+            return [
+                "%debug opens the failure, and %safe rescue gives the variables as they were there.",
+                *self._locals(),
+            ]
         return []
 
     def _locals(self) -> list[str]:

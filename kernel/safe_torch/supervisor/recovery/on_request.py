@@ -121,7 +121,7 @@ class RequestedSwitches:
             how = how._replace(old=None)
         route = Route.MOVE if reason_to_move else Route.PROMOTE
         _, state = self._progress.outcome = await self.routes.switch_to(snapshot, [route], how)
-        if reason_to_move:
+        if reason_to_move and snapshot.kind != "failure":
             state.notes.insert(0, f"{reason_to_move}, so the variables have moved.")
         running = set(snapshot.taken.threads) if route is Route.PROMOTE else set()
         if ended := [f'"{name}"' for name in self._request.threads if name not in running]:

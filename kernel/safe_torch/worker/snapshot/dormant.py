@@ -5,7 +5,6 @@ become the worker, send the variables to a fresh process, or do a job. A copy th
 """
 
 import contextlib
-import ctypes
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -22,7 +21,6 @@ from safe_torch.worker.descriptors.memory import Memory
 from safe_torch.worker.supervisor_link import SupervisorLink
 
 FAILED_COPY = b"failed copy"
-_SET_NAME, _GET_NAME = 15, 16
 _FORK_ATTEMPTS, _MICROSECONDS_BETWEEN_ATTEMPTS = 20, 100_000
 
 
@@ -82,11 +80,12 @@ def wait_for_order(
 
 
 def _rename_process(name: bytes) -> bytes:
-    """Returns the name that it had."""
-    before = ctypes.create_string_buffer(16)
-    libc_holding_gil.prctl(_GET_NAME, before)
-    libc_holding_gil.prctl(_SET_NAME, name)
-    return before.value
+    """From any thread. Returns the name that it had."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "r+b", buffering=0) as file:
+        before = file.read().rstrip(b"\n")
+        file.write(name)
+        return before
+    return name
 
 
 def _fork_a_copy(fork_alone: Callable[[], bool], copys_link: LinkToSupervisor) -> bool:

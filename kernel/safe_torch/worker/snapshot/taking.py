@@ -6,6 +6,7 @@ import itertools
 import os
 import select
 import struct
+import threading
 import time
 from collections.abc import Callable
 
@@ -109,6 +110,9 @@ class Taker:
         # Not the sockets that come and go: asking zmq for those in another process can spin for ever.
         fork_state = self._remember(self._app.socket_descriptors | {own_end})
         fork_state.name = dormant.FAILED_COPY
+        fork_state.threads.plumbing = {
+            each.native_id or 0 for each in threading.enumerate() if internals.is_kernel_thread(each)
+        }
         return dormant.wait_for_order(
             self._supervisor_link, lambda: bare_fork(as_sibling=True) == 0, self._streams, fork_state, own_end
         )
