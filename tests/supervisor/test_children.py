@@ -5,11 +5,23 @@ import pytest
 from driver import SEGFAULT
 
 JOBS = """
-import ctypes
+import ctypes, os
 def crash(*_): ctypes.string_at(0)
+def crash_at_five(number): return number == 5 and crash()
+def fine(): return 1
+def be_killed(): os.kill(os.getpid(), 9)
+def leave(): os._exit(0)
 class Rows:
     def __len__(self): return 2
     def __getitem__(self, index): crash()
+"""
+POOL_USE = """
+def outcome(result):
+    try: return str(result.get())
+    except mp.ProcessError as error: return str(error).partition("when it ")[2]
+def outcomes(method, *functions):
+    with mp.get_context(method).Pool(1) as pool:
+        return [outcome(result) for result in [pool.apply_async(function) for function in functions]]
 """
 NATIVE_FORKS = """
 #include <stdlib.h>
@@ -60,7 +72,7 @@ def test_a_dataloader_worker(nb, method):
         f"list(DataLoader(jobs.Rows(), num_workers=1, multiprocessing_context={method!r}))"
     )
     assert cell.ename == "RuntimeError" and "Segmentation fault" in cell.report
-    assert "DataLoader worker" in cell.text("display_data") and "__getitem__" in cell.text("display_data")
+    assert "DataLoader worker" in cell.text("display_data") and "In __getitem__: index = 0" in cell.shown
 
 
 def test_a_joblib_worker(nb):
@@ -79,13 +91,16 @@ def test_many_children_dying_alike_give_one_report(nb):
     assert len(nb.saved_reports()) == 1
 
 
-def test_a_waiting_pool_is_told_at_once(nb):
-    cell = nb.wait_for_text(
-        nb.send("with mp.get_context('fork').Pool(1) as p: p.map(jobs.crash, [1])"), "press Stop", 25
+def test_a_pool_fails_the_tasks_that_it_loses_and_no_others(nb):
+    nb.ok(POOL_USE)
+    assert nb.value("outcomes('fork', jobs.crash, jobs.fine, jobs.be_killed, jobs.leave, jobs.fine)") == str(
+        ["died of SIGSEGV", "1", "died of SIGKILL", "exited with status 0", "1"]
     )
-    assert "pool worker" in cell.shown
-    nb.manager.interrupt_kernel()
-    assert nb.wait(cell).ename == "KeyboardInterrupt"
+    assert nb.value("outcomes('spawn', jobs.be_killed, jobs.fine)") == str(["died of SIGKILL", "1"])
+    cell = nb.run("with mp.get_context('fork').Pool(2) as p: p.map(jobs.crash_at_five, range(9))")
+    assert cell.ename == "ProcessError" and "died of SIGSEGV" in cell.report
+    assert all(text in cell.shown for text in ("pool worker", "In crash_at_five: number = 5")), cell.shown
+    assert "for ever" not in cell.shown and "spawn" not in cell.shown
 
 
 def test_workers_that_end_or_are_terminated_are_not_reported(nb):

@@ -7,22 +7,21 @@ import sys
 from typing import Any
 
 from safe_torch.base import linux
-from safe_torch.examine import faults
+from safe_torch.examine import faults, pools
 
-# The child may run another Python, in which we are not installed.
+# The child may run another Python, in which we are not installed, or in another version.
 _ARM_IF_INSTALLED = """
 try:
     from safe_torch.examine.children import arm_spawned
-except ImportError:
+    arm_spawned(supervisor, alarm, segment)
+except (ImportError, TypeError):
     pass
-else:
-    arm_spawned(supervisor, alarm)
 """
 
 
 class _ArmsWhenUnpickled:
-    def __init__(self, supervisor: int, alarm: int) -> None:
-        self._names = {"supervisor": supervisor, "alarm": alarm}
+    def __init__(self, supervisor: int, alarm: int, segment: int | None) -> None:
+        self._names = {"supervisor": supervisor, "alarm": alarm, "segment": segment}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return exec, (_ARM_IF_INSTALLED, self._names)
@@ -37,10 +36,11 @@ def arm_forked(supervisor: int, alarm: int) -> None:
 def reach_spawned(supervisor: int, alarm: int) -> None:
     """multiprocessing and joblib pickle this table into every process that they spawn."""
     table = getattr(multiprocessing.process.current_process(), "_config", {})
-    table["safe_torch"] = _ArmsWhenUnpickled(supervisor, alarm)
+    table["safe_torch"] = _ArmsWhenUnpickled(supervisor, alarm, pools.follow_tasks())
 
 
-def arm_spawned(supervisor: int, supervisors_alarm: int) -> None:
+def arm_spawned(supervisor: int, supervisors_alarm: int, segment: int | None) -> None:
+    segment = pools.follow_tasks(segment)  # now, since the process's target is unpickled next
     # Arming waits for the whole process object to be unpickled, which is when torch gets imported.
     process_class: Any = multiprocessing.process.BaseProcess
     bootstrap = process_class._bootstrap
@@ -51,7 +51,7 @@ def arm_spawned(supervisor: int, supervisors_alarm: int) -> None:
             path = f"/proc/{supervisor}/fd/{supervisors_alarm}"
             if os.readlink(path).startswith("pipe:"):
                 arm_forked(supervisor, os.open(path, os.O_WRONLY | os.O_NONBLOCK))
-                process._config["safe_torch"] = _ArmsWhenUnpickled(supervisor, supervisors_alarm)
+                process._config["safe_torch"] = _ArmsWhenUnpickled(supervisor, supervisors_alarm, segment)
         return bootstrap(process, *arguments, **keywords)
 
     process_class._bootstrap = arm_and_bootstrap

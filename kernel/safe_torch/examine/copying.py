@@ -38,7 +38,6 @@ class Copying:
         self._host, self._pid = host, pid
         self.registers: dict[int, list[int]] = {}  # of the threads that were held
         self.pid = 0  # the copy's, once it has connected
-        self._received = bytearray()
         self._new: set[int] = set()
         self._closing = contextlib.ExitStack()
         self._connection: socket.socket | None = None
@@ -91,7 +90,7 @@ class Copying:
 
     async def account(self) -> Account | None:
         """As far as the copy got."""
-        received = self._received
+        received = bytearray()
 
         def has_ended() -> bool:
             try:
@@ -104,7 +103,6 @@ class Copying:
             return True
 
         await self._host.until(has_ended, describer.SECONDS)
-        self._connection = None
         lines = received.split(b"\n")[:-1]
         return msgspec.convert(json.loads(lines[-1]), Account, str_keys=True) if lines else None
 

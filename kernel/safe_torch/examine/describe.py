@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from safe_torch.base import objects
 from safe_torch.base.incident import Value
-from safe_torch.base.objects import attributes_of as attributes_of
-from safe_torch.base.objects import is_a as is_a
+from safe_torch.base.objects import attributes_of, is_a
 
 _PYTHONS_OWN = re.compile(
     r"_+|_exit_code|__(builtins?|doc|name|package|loader|spec|session|file|annotations|warningregistry|vsc_\w+)__"

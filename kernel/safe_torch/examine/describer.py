@@ -26,7 +26,6 @@ _READING_CPU_SECONDS, _READING_SECONDS = 0.3, 1.0
 @dataclass
 class Account:
     stacks: dict[int, list[Frame]] = field(default_factory=dict)  # Python's own, by thread
-    pool_task: tuple[int, int] | None = None  # the job, and the part of it, that a pool's worker was doing
     scopes: list[Scope] = field(default_factory=list)
     in_loop: bool = False
     looped_function: str = ""
@@ -44,7 +43,7 @@ def run(
     variables_to_measure: Mapping[str, Any] | None,
 ) -> None:
     _become_harmless(connection)
-    account = Account({thread: python_frames(stack) for thread, stack in stacks.items()}, _pool_task(frames))
+    account = Account({thread: python_frames(stack) for thread, stack in stacks.items()})
     with open(connection, "w") as answers:
         for _ in _steps(account, frames, reads_contents, variables_to_measure):
             print(json.dumps(account, default=vars), file=answers, flush=True)
@@ -90,11 +89,3 @@ def _steps(
                 yield
     account.is_whole = True
     yield
-
-
-def _pool_task(frames: list[FrameType]) -> tuple[int, int] | None:
-    for frame in frames:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.pool", "worker"):
-            job, part = frame.f_locals.get("job"), frame.f_locals.get("i")
-            return (job, part) if type(job) is int and type(part) is int else None
-    return None

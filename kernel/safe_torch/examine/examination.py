@@ -21,10 +21,18 @@ Proof = Mapping[tuple[int, int], waits.Wait]  # what each stuck (process, thread
 
 
 class Examination:
-    def __init__(self, host: Host, pid: int, incident: Incident, gil: waits.Gil | None, proof: Proof) -> None:
+    def __init__(
+        self,
+        host: Host,
+        pid: int,
+        incident: Incident,
+        gil: waits.Gil | None,
+        proof: Proof,
+        found: parked.Parked | None = None,
+    ) -> None:
         """Notes at once what any later step would disturb."""
         self.host, self.pid, self.incident, self._gil, self._proof = host, pid, incident, gil, proof
-        self.parked = found = parked.read(pid)
+        self.parked = found = found or parked.read(pid)
         self.waits = waits.of_process(pid, gil)
         self.gil_holder = holder[0] if gil and (holder := gil.holder(pid)) else None
         self.copying, self.account = Copying(host, pid), Account()
@@ -57,15 +65,18 @@ class Examination:
         reads_contents = kind not in ("deadlock", "out_of_memory") and self.incident.signal != "SIGBUS"
         await self.copying.ask(Inquiry(threads, reads_contents, measures_sizes=kind == "out_of_memory"), link)
 
-    async def copy_child(self, working_thread: int, with_values: bool = True) -> None:
-        """For a process that has no thread to spare, and of which no copy is kept."""
-        blamed = self.blamed(working_thread)
-        if not self.parked and requests.is_heeded_by(self.pid):
-            await self.copying.hold(blamed[0])
-        if with_values:
-            with contextlib.suppress(NoCopy):
-                await self.make_copy(copier=blamed[0], taker=blamed[0])
-                await self.question_copy([*blamed, working_thread])
+    async def read_child(self, methods: tuple[unwinding.Method, ...], with_values: bool = True) -> None:
+        """All the steps, for a process that has no thread to spare, and of which no copy is kept."""
+        blamed = self.blamed(self.pid)
+        with contextlib.closing(self.copying):
+            if not self.parked and requests.is_heeded_by(self.pid):
+                await self.copying.hold(blamed[0])
+            if with_values:
+                with contextlib.suppress(NoCopy):
+                    await self.make_copy(copier=blamed[0], taker=blamed[0])
+                    await self.question_copy([*blamed, self.pid])
+            await self.read_stacks(methods, blamed)
+            await self.read_account()
 
     async def read_stacks(self, methods: tuple[unwinding.Method, ...], blamed: list[int]) -> None:
         incident, pid, found = self.incident, self.pid, self.parked

@@ -56,11 +56,8 @@ class Watch:
         steps = Examination(host, self.pid, incident, self._gil, proof)
         incident.timeout = timeout if incident.kind == "timeout" else None
         try:
-            finish(steps.copy_child(self.pid, with_values))
-            finish(steps.read_stacks(("attach", "passive", "native"), steps.blamed(self.pid)))
-            finish(steps.read_account())
+            finish(steps.read_child(("attach", "passive", "native"), with_values))
         finally:
-            steps.copying.close()
             with contextlib.suppress(ChildProcessError):
                 if steps.copying.pid:
                     os.waitpid(steps.copying.pid, 0)

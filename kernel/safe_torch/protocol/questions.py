@@ -12,15 +12,6 @@ class PythonStacks(AnsweredWith[list[Thread]], frozen=True):
     pass
 
 
-class LostPoolTask(AnsweredWith[bool], frozen=True):
-    """Fail this part of a multiprocessing.Pool's job, since the process that was doing it has crashed."""
-
-    process: int
-    job: int
-    part: int
-    reason: str
-
-
 class PointingInto(AnsweredWith[list[str]], frozen=True):
     """The variables that hold data in these ranges of addresses."""
 
@@ -65,7 +56,6 @@ class NeededWorkers(AnsweredWith[list[int]], frozen=True):
 
 Question = (
     PythonStacks
-    | LostPoolTask
     | PointingInto
     | AwaitedLockFile
     | UntouchedValues

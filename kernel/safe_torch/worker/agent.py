@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import multiprocessing
 import os
 import pathlib
 import re
@@ -17,7 +16,7 @@ from typing import Any, assert_never
 from safe_torch.base import linux
 from safe_torch.base.errors import logged
 from safe_torch.base.incident import Thread, Value
-from safe_torch.base.objects import attributes_of, instances_of, is_a
+from safe_torch.base.objects import attributes_of, is_a
 from safe_torch.examine import describe, describer, in_the_copy, inputs, source
 from safe_torch.forking.interpreter import python_threads
 from safe_torch.protocol import messages, questions
@@ -69,8 +68,6 @@ class Agent(threading.Thread):
             case questions.PythonStacks():
                 ids = filter(None, (thread.native_id for thread in python_threads()))
                 return [Thread(number, frames=describer.python_frames(_stack_of(number))) for number in ids]
-            case questions.LostPoolTask():
-                return _fail_pool_task(question)
             case questions.PointingInto(spans):
                 return describe.pointing_into(describe.variables_of(self._shell), spans)
             case questions.AwaitedLockFile(thread):
@@ -101,16 +98,6 @@ class Agent(threading.Thread):
         mentioned = {*re.findall(r"\w+", earlier), *(name for each in before for name in source.names_in(each))}
         scope = {name: value for name, value in self._shell.user_ns.items() if name not in mentioned}
         return [each.value for each in inputs.named_in(list(source.in_order(last)), scope)]
-
-
-def _fail_pool_task(lost: questions.LostPoolTask) -> bool:
-    """As the worker would have told of an exception, so that the pool's own thread ends whatever waits for it."""
-    pools = instances_of(module.Pool) if (module := sys.modules.get("multiprocessing.pool")) else []
-    for pool in pools:
-        if any(getattr(process, "pid", None) == lost.process for process in list(getattr(pool, "_pool", ()))):
-            pool._outqueue.put((lost.job, lost.part, (False, multiprocessing.ProcessError(lost.reason))))
-            return True
-    return False
 
 
 def _joined_thread(thread: int) -> int | None:

@@ -199,11 +199,15 @@ class _WorkerExamination:
                 copy.kill()
 
     async def _fetch_from_gpu(self, steps: Examination) -> None:
-        """Not from a worker that was at work, since the device may still be busy."""
+        """Not with a damaged heap, nor where there is no memory to put it in."""
         from safe_torch.diagnosis import is_heap_corruption
 
         incident = self._incident
-        if self._agent and (incident.kind == "deadlock" or steps.parked) and not is_heap_corruption(incident):
+        if (
+            self._agent
+            and (incident.kind in ("deadlock", "forced_stop") or steps.parked)
+            and not is_heap_corruption(incident)
+        ):
             fetching = asyncio.ensure_future(self._examiner.fetch_from_gpu(self._worker))
             try:
                 if not (await asyncio.wait([fetching], timeout=0.005))[0]:  # it has something to ask

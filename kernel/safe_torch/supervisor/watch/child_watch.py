@@ -1,7 +1,6 @@
 """Reports a crash in one of the user's child processes, and then lets it die of its true signal."""
 
 import asyncio
-import contextlib
 import functools
 import signal
 import time
@@ -9,10 +8,8 @@ from dataclasses import dataclass
 
 from safe_torch.base import linux, parking, procfs
 from safe_torch.base.incident import Child, Incident, State
-from safe_torch.base.words import signal_in_words
 from safe_torch.evidence import parked, signal_frame
 from safe_torch.examine.examination import Examination
-from safe_torch.protocol.questions import LostPoolTask
 from safe_torch.supervisor.front.ledger import Ledger, Request
 from safe_torch.supervisor.front.notices import Notice, Notices, Report
 from safe_torch.supervisor.front.relay import Relay
@@ -29,7 +26,6 @@ _ROLES = {
     "multiprocessing/pool.py": "pool worker",
 }
 _MOST_REPORTS_PER_CELL = 5
-_ANSWER_SECONDS = 2.0
 
 
 @dataclass
@@ -71,34 +67,23 @@ class ChildWatch:
     async def _handle(self, pid: int, found: parked.Parked) -> None:
         try:
             if found.signum != parking.EXIT:  # a native fork()'s ordinary exit passes through our handler too
-                steps = Examination(self.inspector, pid, Incident("crash"), gil=None, proof={})
-                with contextlib.closing(steps.copying):
-                    await steps.copy_child(pid)  # at once: it waits only a few seconds unless it is held
-                    async with self._one_at_a_time:
-                        await self._report(steps, found)
-                        await self._fail_its_task(steps)
+                async with self._one_at_a_time:
+                    await self._report(pid, found)
         finally:
             await self._release(pid, found)
-
-    async def _fail_its_task(self, steps: Examination) -> None:
-        """A multiprocessing.Pool replaces a dead worker, but would wait for its result for ever."""
-        account = await steps.copying.account()
-        if account and account.pool_task and (worker := self.lifecycle.serving_worker):
-            reason = f"the pool worker that ran this task crashed: {signal_in_words(steps.incident.signal)}"
-            await worker.process.ask(LostPoolTask(steps.pid, *account.pool_task, reason), _ANSWER_SECONDS)
 
     def _let_go(self, pid: int, _: object) -> None:
         self._in_hand.discard(pid)
 
-    async def _report(self, steps: Examination, found: parked.Parked) -> None:
+    async def _report(self, pid: int, found: parked.Parked) -> None:
         request = self.ledger.foreground()
         request = request if request and request.is_cell else None
-        signature = _signature(steps.pid, found)
+        signature = _signature(pid, found)
         if alike := self._seen.get(signature):
             assert alike.report.incident.child
             alike.report.incident.child.count += 1
         elif len(self._seen) < _MOST_REPORTS_PER_CELL:
-            report = self.reporter.conclude(await self._examine(steps, found, request))
+            report = self.reporter.conclude(await self._examine(pid, found, request))
             is_open = request is not None and self.ledger.get(request.id) is not None
             alike = self._seen[signature] = _Alike(report, None)
             if request and is_open:
@@ -110,14 +95,14 @@ class ChildWatch:
         if alike and alike.notice:
             alike.notice.show(alike.report.lines)
 
-    async def _examine(self, steps: Examination, found: parked.Parked, request: Request | None) -> Incident:
-        incident, pid, child = steps.incident, steps.pid, Child(steps.pid)
+    async def _examine(self, pid: int, found: parked.Parked, request: Request | None) -> Incident:
+        incident, child = Incident("crash"), Child(pid)
         if worker := self.lifecycle.worker:
             child.forked, child.parent_threads = procfs.is_fork_of(pid, worker.pid), len(worker.users_threads())
         incident.child = child
         incident.activity, incident.cell = ("cell", request.count) if request else ("idle", None)
-        await steps.read_stacks(("passive", "native"), [found.thread_id])
-        await steps.read_account()
+        steps = Examination(self.inspector, pid, incident, gil=None, proof={}, found=found)
+        await steps.read_child(("passive", "native"))
         for thread in incident.threads:
             thread.process = pid
         self.relay.pump()

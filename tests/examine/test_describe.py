@@ -54,21 +54,33 @@ def test_an_array_that_cannot_be_read_costs_only_its_own_facts(lab):
     assert len({report["kind"] for report in lab.saved_reports() if report["child"]}) == 0
 
 
-def test_reading_has_a_time_limit(lab):
+def test_an_arrays_own_class_is_not_asked(lab):
     code = (
-        "class Slow(np.ndarray):\n    def min(self): "
-        "threading.Event().wait()\nslow = np.ones(2).view(Slow)\nctypes.string_at(0 * len(slow))"
+        "class Slow(np.ndarray):\n    shape = dtype = min = property(lambda _: threading.Event().wait())\n"
+        "slow = np.full(2, np.nan).view(Slow)\nctypes.string_at(0 * len(slow))"
     )
-    assert facts(lab, code) == {"slow": ("",)}
+    assert facts(lab, code) == {"slow": ("", "nan")}
 
 
-def test_with_other_threads_after_the_gil_only_names_that_the_cell_left_alone_are_described(lab):
-    lab.ok("steady, changed = np.ones(3), np.ones(4)\ndef spin(started):\n    started.set()\n    while True: pass")
-    report = lab.run(
-        "changed = np.ones(5); started = threading.Event()\n"
-        "threading.Thread(target=spin, args=[started]).start(); started.wait()\n"
-        "ctypes.string_at(0 * len(steady) * len(changed))"
-    ).report
+def test_odd_locals_of_the_callers_are_described(lab):
+    code = "def fit():\n    sound, askew = np.arange(3), np.zeros(17, 'u1')[1:].view('f8')\n    crash()\nfit()"
+    assert facts(lab, code) == {"askew": ("local", "misaligned", "constant")}
+
+
+def test_a_busy_thread_does_not_keep_the_values_from_being_read(lab):
+    lab.ok("changed = np.ones(4)\ndef spin(started):\n    started.set()\n    while True: pass")
+    for call in ("ctypes.string_at", "ctypes.CDLL(None).strlen"):
+        report = lab.run(
+            "changed = np.arange(5.); started = threading.Event()\n"
+            "threading.Thread(target=spin, args=[started]).start(); started.wait()\n"
+            f"{call}(0 * len(changed))"
+        ).report
+        assert "changed: ndarray float64 (5,)\n" in report
+
+
+def test_with_no_copy_only_names_that_the_cell_left_alone_are_described(lab):
+    lab.ok("import os; steady, changed = np.ones(3), np.ones(4)")
+    report = lab.run("changed = np.ones(5)\nos._exit(len(steady) * len(changed))").report
     assert "steady: ndarray float64 (3,) (before the cell)" in report and "changed:" not in report
 
 
