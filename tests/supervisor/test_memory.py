@@ -142,3 +142,12 @@ def test_the_system_would_pick_the_worker_first(nb):
     pids = [nb.worker().pid, nb.snapshot().pid, nb.process.pid]
     worker, snapshot, supervisor = (int(memory.procfs.read(f"/proc/{pid}/oom_score_adj")) for pid in pids)
     assert worker > snapshot == supervisor or supervisor == 1000
+
+
+def test_an_isolated_call_that_outgrows_the_limit_costs_only_itself(open_notebook):
+    nb = open_notebook(memory_limit="400M")
+    cell = nb.ok(
+        f"import safe_torch; before = 1\ntry: safe_torch.isolated(exec)({GROW!r}, {{}})\n"
+        "except safe_torch.Failure as failure: print(failure.name)"
+    )
+    assert "isolated call was killed" in cell.shown and nb.value("before") == "1"

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from safe_torch.base import procfs
+from safe_torch.base import linux, procfs
 from safe_torch.base.incident import Memory
 from safe_torch.base.settings import SafeTorch
 from safe_torch.base.words import size_in_words
@@ -16,6 +17,7 @@ from safe_torch.evidence.memory_limits import Limit, find_limits
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notices import Notices
 from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.processes.process import send_signal
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.snapshots.snapshot import Snapshot, Use
 from safe_torch.supervisor.snapshots.store import SnapshotStore
@@ -104,6 +106,8 @@ class MemoryGuard:
             if first < Use.POST_MORTEM or is_needed:
                 self.store.give_up(first, reason)
             return
+        if limit.is_enforced_by_us and self._end_isolated_call(limit, worker, excess):
+            return
         snapshots_share = self._share_of_snapshots(worker)
         if snapshots_share > limit.leeway and first is Use.RESCUE:
             self.store.give_up(first, reason)
@@ -122,6 +126,18 @@ class MemoryGuard:
             self._reached, self._own, self._at_rest = limit, self._own_at_start + growth, None
             self.on_failure(Failure("out_of_memory"))
 
+    def _end_isolated_call(self, limit: Limit, worker: WorkerHandle, excess: int) -> bool:
+        """One that fills the memory costs only itself, and its caller gets a Failure."""
+        calls = [
+            (memory.private(pid), pid) for pid in procfs.descendants(worker.pid) if linux.is_watched_by_parent(pid)
+        ]
+        size, pid = max(calls, default=(0, 0))
+        if size <= max(excess, limit.size // 100):
+            return False
+        send_signal(pid, signal.SIGKILL)
+        self.notices.say(f"an isolated call was killed to stay within {limit.words} (it held {size_in_words(size)}).")
+        return True
+
     def _share_of_snapshots(self, worker: WorkerHandle) -> int:
         """Pages that only snapshots share are private to none of them."""
         pids = [each.process.pid for each in self.store.held]
@@ -136,8 +152,8 @@ class MemoryGuard:
         return memory.proportional(family) - snapshots_own if self._children else memory.resident([worker.pid])
 
     def _is_freeing(self) -> bool:
-        """A dropped or replaced snapshot takes a moment to give its pages back."""
-        statuses = map(procfs.stat, set(procfs.children(os.getpid())) - set(self.family()))
+        """A process that has been killed takes a moment to give its pages back."""
+        statuses = map(procfs.stat, {*procfs.children(os.getpid())} - {*self.family()} | {*self._children})
         return any(status and status.is_exiting and status.state != "Z" for status in statuses)
 
     def measurements(self, worker: WorkerHandle) -> Memory:
