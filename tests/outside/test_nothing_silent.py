@@ -35,12 +35,11 @@ def test_a_shelf_keeps_both_what_it_had_and_what_the_failed_cell_stored(nb, tmp_
 
 
 def test_a_writeback_cache_is_written_only_if_it_cannot_be_stale(nb):
-    nb.ok("import shelve; db = shelve.open('db', writeback=True); db['runs'] = []; db['runs'].append(1)")
+    nb.ok("import dbm.dumb, shelve; open_it = lambda: shelve.Shelf(dbm.dumb.open('db'), writeback=True)")
+    nb.ok("db = open_it(); db['runs'] = []; db['runs'].append(1)")
     assert "cache" not in nb.crash().state
     assert "old_cache" in nb.crash("db['runs'].append(2); db.sync()").state
-    if nb.value("type(db.dict).__module__") in ("'dbm.dumb'", "'dbm.sqlite3'"):
-        nb.ok("db.close()")
-    assert nb.value("db.old_cache, shelve.open('db')['runs']") == "({'runs': [1]}, [1, 2])"
+    assert nb.value("db.close(); db.old_cache, open_it()['runs']") == "({'runs': [1]}, [1, 2])"
 
 
 def test_gdbm_is_closed_rather_than_let_write_stale_tables(nb):
@@ -102,7 +101,7 @@ def test_memory_that_a_fork_leaves_out_is_named(nb, advice):
         f"raw[:] = b'x' * len(raw); raw.madvise({advice}, 1 << 15); held = [np.frombuffer(raw)[-9:]]"
     )
     state = nb.crash().state
-    assert "contents of raw (" in state and "contents in held (" in state and "untouched" not in state
+    assert "memory raw (" in state and "memory in held (" in state and "untouched" not in state
 
 
 def test_a_mild_loss_does_not_hide_a_fatal_one(nb):

@@ -39,7 +39,7 @@ _BUSY = "the GPU was still busy"
 
 
 @dataclass
-class Record:
+class StorageRecord:
     # A weak reference frees the device memory, yet keeps the storage's address from naming another storage.
     original: Any
     size: int
@@ -69,7 +69,7 @@ class HostCopies:
         self.budget_seconds = budget_seconds
         self.devices = devices or current_devices()
         self.device_state: dict[str, Any] = {}
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, StorageRecord] = {}
         self.failure = ""  # why the device is dead
         self.is_finished = True  # whether more time would change nothing
         self.left_out: dict[str, str] = {}  # by variable, why some of its data has no current copy
@@ -162,7 +162,7 @@ class HostCopies:
         host, date = self.dated_copy_of(storage)
         return host, date and date.removeprefix("In[").removesuffix("]")
 
-    def without_a_copy(self) -> dict[int, Record]:
+    def without_a_copy(self) -> dict[int, StorageRecord]:
         """Those whose checksums in this round are all known."""
         current = {key: record for key, record in self.records.items() if record.round == self._round}
         return {
@@ -196,7 +196,7 @@ class HostCopies:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def _is_usable(self, record: Record) -> bool:
+    def _is_usable(self, record: StorageRecord) -> bool:
         return record.is_copied and record.round >= (self._readable_round if self.failure else self._round)
 
     def _note_what_is_left_out(self, inventory: Inventory) -> None:
@@ -262,11 +262,11 @@ class HostCopies:
         except Exception as error:
             return error_in_words(error)
 
-    def _record_for(self, storage: Any, gets_a_copy: bool) -> Record:
+    def _record_for(self, storage: Any, gets_a_copy: bool) -> StorageRecord:
         record = self.records.get(storage._cdata)
         if record is None or record.size != storage.nbytes():
             original = sys.modules["torch"].multiprocessing.reductions.StorageWeakRef(storage)
-            record = Record(original, storage.nbytes())
+            record = StorageRecord(original, storage.nbytes())
         if not gets_a_copy:
             record.host, record.chunks_matched = None, 0
         return record
@@ -287,7 +287,7 @@ class HostCopies:
             return True
 
 
-def _make_private(records: list[Record]) -> None:
+def _make_private(records: list[StorageRecord]) -> None:
     """Gives this process its own pages in the place of shared ones, with the data that the host copies have."""
     pages = [(record.address & -mmap.PAGESIZE, record.address + record.size, record) for record in records]
     done = 0
@@ -314,7 +314,7 @@ class _Work:
     def is_late(self) -> bool:
         return time.monotonic() >= self._deadline
 
-    def check(self, record: Record, storage: Any) -> bool:
+    def check(self, record: StorageRecord, storage: Any) -> bool:
         while not record.is_checked:
             if record.checksums and self.is_late():
                 return False
@@ -323,7 +323,7 @@ class _Work:
         record.has_changed = record.has_changed or any(now != before for now, before in pairs)
         return True
 
-    def copy(self, record: Record, storage: Any) -> bool:
+    def copy(self, record: StorageRecord, storage: Any) -> bool:
         if record.host is None:
             # Never pinned: a snapshot shares pinned memory with the live process.
             record.host = sys.modules["torch"].UntypedStorage(record.size, device="cpu")

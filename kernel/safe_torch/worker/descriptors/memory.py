@@ -13,7 +13,7 @@ _BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _map = ctypes.PYFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", libc_holding_gil))
 
 
-class Memory:
+class InheritedMemory:
     """Made in the live process just before the fork. It only reads the list of mappings; the copy does the parsing."""
 
     def __init__(self, device_prefixes: tuple[str, ...] = ()) -> None:
@@ -39,9 +39,10 @@ class Memory:
                 self._gone.append((mapping.start, mapping.end))
                 map_over(mapping.start, mapping.end - mapping.start, _INACCESSIBLE, _BLANK, -1)
 
-    def was_left_out(self, address: int, size: int) -> bool:
-        """Whether any of these bytes are gone, or have been wiped."""
-        spans = self._gone if _is_resident(address) and _is_resident(address + size - 1) else self._gone + self._wiped
+    def was_left_out(self, address: int, size: int, is_from_malloc: bool) -> bool:
+        """Whether any of these bytes are gone, or have been wiped, which nobody asks for with what malloc gave."""
+        is_kept = is_from_malloc or (_is_resident(address) and _is_resident(address + size - 1))
+        spans = self._gone if is_kept else self._gone + self._wiped
         return any(start < address + size and address < end for start, end in spans)
 
     @functools.cached_property
@@ -54,6 +55,9 @@ class Memory:
             elif line.startswith("VmFlags:") and "wf" in line.split():
                 headings.append(heading)
         return [(mapping.start, mapping.end) for mapping in _parse(headings)]
+
+
+Memory = InheritedMemory
 
 
 def _parse(lines: Iterable[str]) -> list[procfs.Mapping]:

@@ -11,11 +11,11 @@ from safe_torch.base import procfs
 from safe_torch.base.objects import attributes_of, is_a
 from safe_torch.variables.memory import extent_of
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
-from safe_torch.worker.descriptors.memory import Memory
+from safe_torch.worker.descriptors.memory import InheritedMemory
 
 _CHANGES_STAY = " (changes to it were not undone)"
 MAPPED_FILE, SHARED_MEMORY = "mapped file {}", "shared memory {}"
-LEFT_OUT = "the contents of {} (that memory is marked to be left out of forks)"
+LEFT_OUT = "memory {} (it is marked to be left out of forks)"
 
 Paths = Callable[[Any], Iterable[Any]]
 
@@ -126,7 +126,7 @@ def _is_ctypes_value(item: Any) -> bool:
     return is_a(item, "ctypes", "_SimpleCData") or is_a(item, "ctypes", "Structure")
 
 
-def lost_data(item: Any, maps: procfs.Maps, memory: Memory) -> str:
+def lost_data(item: Any, maps: procfs.Maps, memory: InheritedMemory) -> str:
     """For something that `has_data`: words if its bytes are not those that it had at the snapshot."""
     address, size = _extent_of_data(item)
     if not size:
@@ -134,7 +134,16 @@ def lost_data(item: Any, maps: procfs.Maps, memory: Memory) -> str:
     if (mapping := maps.at(address)) and mapping.permissions[1::2] == "ws":
         is_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/shm/")
         return (MAPPED_FILE if is_file else SHARED_MEMORY) + _CHANGES_STAY
-    return LEFT_OUT if memory.was_left_out(address, size) else ""
+    return LEFT_OUT if memory.was_left_out(address, size, _is_from_malloc(item)) else ""
+
+
+def _is_from_malloc(item: Any) -> bool:
+    if is_a(item, "torch", "Tensor"):
+        with sys.modules["torch"]._C.DisableTorchFunction():
+            return item.untyped_storage().resizable()
+    while is_a(item, "numpy", "ndarray"):
+        item = sys.modules["numpy"].ndarray.base.__get__(item)
+    return item is None
 
 
 def _extent_of_data(item: Any) -> tuple[int, int]:

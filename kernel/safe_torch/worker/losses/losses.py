@@ -13,19 +13,21 @@ from safe_torch.base.errors import logged
 from safe_torch.base.objects import Found, is_a, parts_of, walk
 from safe_torch.base.words import counted, listed
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
-from safe_torch.worker.descriptors.memory import Memory
+from safe_torch.worker.descriptors.memory import InheritedMemory
 from safe_torch.worker.fixups import RestoreContext
 from safe_torch.worker.losses import kinds
 
 # References for each variable, and seconds in all. The long walk is for when something is known to be broken.
-_SHORT_WALK, _LONG_WALK = (1000, 0.05), (100_000, 0.4)
+_SHORT_WALK, _LONG_WALK = (1000, 0.15), (100_000, 0.4)
 _MOST_HOLDERS, _MOST_NUMBERS = 3, 200
 # They lead to much that is not the variable's own.
 _HUBS = (("logging", "Manager"), ("IPython", "InteractiveShell"), ("ipykernel.iostream", "OutStream"))
 _CLOSED_OR_HALF_MADE = (AttributeError, BufferError, OSError, RuntimeError, TypeError, ValueError)
 
 
-def name_all(variables: Mapping[str, Any], context: RestoreContext, memory: Memory, hubs: Iterable[object]) -> None:
+def name_all(
+    variables: Mapping[str, Any], context: RestoreContext, memory: InheritedMemory, hubs: Iterable[object]
+) -> None:
     """Before any thread is revived, which could change what is looked at."""
     search = _Search(context, memory)
     limit, seconds = _LONG_WALK if search.lost or context.objects_broken or search.lost_threads else _SHORT_WALK
@@ -45,7 +47,7 @@ def name_all(variables: Mapping[str, Any], context: RestoreContext, memory: Memo
     context.not_restored[:0] = dict.fromkeys(search.by_variable() + search.left_over(variables))
 
 
-def memory_notes(variables: Mapping[str, Any], memory: Memory, is_current: bool) -> list[str]:
+def memory_notes(variables: Mapping[str, Any], memory: InheritedMemory, is_current: bool) -> list[str]:
     """For a move from a snapshot: sentences on the data that the snapshot does not have as it was.
 
     `is_current` says that no code has run since, so that even shared memory is as it was.
@@ -71,7 +73,7 @@ class _Holder(NamedTuple):
 
 
 class _Search:
-    def __init__(self, context: RestoreContext, memory: Memory) -> None:
+    def __init__(self, context: RestoreContext, memory: InheritedMemory) -> None:
         self._context, self._memory = context, memory
         self.lost = {entry.number: entry for entry in context.descriptors if _is_lost(entry)}
         self.lost_threads = {id(thread) for thread in context.threads if thread not in context.threads_replaced}
@@ -137,9 +139,7 @@ class _Search:
         nearest = [each for holders in self._holders.values() for each in sorted(holders, key=_depth)[:_MOST_HOLDERS]]
         lines: dict[tuple[str, str], str] = {}
         for find, words, path in sorted(nearest, key=_depth):
-            lines.setdefault(
-                (find.root, path or words), words.replace("{}", _place(find), 1).replace(" of in ", " in ", 1)
-            )
+            lines.setdefault((find.root, path or words), words.replace("{}", _place(find), 1))
         return list(lines.values())
 
     def left_over(self, variables: Mapping[str, Any]) -> list[str]:
