@@ -108,10 +108,11 @@ def test_a_refresh_closes_what_stays_and_leaves_what_moved(nb):
 
 def test_a_slow_import_is_no_hang_and_one_that_hangs_or_crashes_costs_only_itself(open_notebook):
     nb = open_notebook(recovery_seconds=1)
+    (nb.folder / "site-packages").mkdir()
     again = "import os, threading, time\nif os.path.exists('again'):\n    "
     for name, code in {"slow": "time.sleep(1.5)", "stuck": "threading.Event().wait()", "fatal": "os.abort()"}.items():
-        (nb.folder / f"{name}.py").write_text(again + code)
-    nb.ok("import slow, stuck, fatal; open('again', 'w').close()")
+        (nb.folder / f"site-packages/{name}.py").write_text(again + code)
+    nb.ok("import sys; sys.path.append('site-packages'); import slow, stuck, fatal; open('again', 'w').close()")
     state = nb.ok("%safe refresh").state
     assert "inside stuck (importing it failed: it hung" in state and "inside fatal (importing it failed" in state
     assert "slow" not in state and nb.value("slow.__name__") == "'slow'"

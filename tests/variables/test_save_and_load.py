@@ -209,6 +209,64 @@ def test_the_same_class_is_reused_and_left_as_it_is_unless_it_is_a_variable():
     assert type(staged["things"][0]) is here["Child"] and (here["Base"].rate, staged["Base"].rate) == (7, 0.1)
 
 
+def test_classes_of_every_kind_work_where_they_were_never_defined():
+    there, losses = carried("""
+    import abc, dataclasses, enum, functools, sys, typing
+    T = typing.TypeVar("T", bound=int)
+    class Shape(abc.ABC, typing.Generic[T]):
+        @abc.abstractmethod
+        def area(self) -> int: ...
+        @classmethod
+        def make(cls): return cls()
+        @staticmethod
+        def sides(): return 4
+    class Square(Shape[int]):
+        def area(self) -> int: return super().sides()
+        size = property(lambda self: 2)
+        @functools.cached_property
+        def name(self): return "square"
+    Shape.register(range)
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Point:
+        x: int = 1
+    class Private:
+        __slots__ = ("__hidden", "shown")
+        def __init__(self): self.__hidden = 5
+        def reveal(self): return self.__hidden
+    class Planet(enum.Enum):
+        EARTH = HOME = (6, 1)
+        def __init__(self, mass, moons): self.moons = moons
+    class Access(enum.IntFlag):
+        READ, WRITE = 1, 2
+    class Pair(typing.NamedTuple):
+        left: int
+        right: int = 2
+    class Row(typing.TypedDict):
+        name: str
+    class Meta(type):
+        def __call__(cls): return "made"
+    class Made(metaclass=Meta):
+        class Inner: pass
+    @functools.cache
+    def cached(n): return n
+    square, point, private, planet, access, pair = Square(), Point(3), Private(), Planet.HOME, Access(3), Pair(1)
+    make = Square.make; cached(1)
+    if sys.version_info >= (3, 12): exec("class Box[U]:\\n def get(self, item: U) -> U: return item")
+    """)
+    assert losses.lost == {} and losses.notes == ["Cached results were not kept, and will be worked out again: cached."]
+    for claim in (
+        "(square.area(), square.size, square.name) == (4, 2, 'square') and type(make()) is Square",
+        "Shape.__abstractmethods__ == {'area'} and isinstance(range(1), Shape) and Shape.__parameters__ == (T,)",
+        "dataclasses.replace(point, x=2) == Point(2) and not hasattr(point, '__dict__') and Point().x == 1",
+        "Point.__annotations__ == {'x': int} and Row.__required_keys__ == {'name'} and private.reveal() == 5",
+        "planet is Planet.EARTH is Planet((6, 1)) and planet.moons == 1 and access == Access.READ | Access.WRITE",
+        "type(pair) is Pair and pair._replace(left=0) == (0, 2) and Pair._fields == ('left', 'right')",
+        "Made() == 'made' and Made.Inner.__qualname__ == 'Made.Inner'",
+        "sys.version_info < (3, 12) or Box[int]().get(1) == 1",
+    ):
+        assert eval(claim, there), claim
+
+
 def test_a_librarys_own_objects_travel_by_name():
     there, losses = carried("""
     import dataclasses, os, types

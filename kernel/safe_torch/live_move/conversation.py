@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
-from safe_torch.variables.load import Failure
-from safe_torch.variables.steps import Progress, Step
+from safe_torch.variables.load import FailedItem
+from safe_torch.variables.steps import Step, StepReporter
 from safe_torch.variables.stream import PROTOCOL, Reader, Record, Source, Writer, dumps, loads
 
 _BUFFER_BYTES = 1 << 16
@@ -40,7 +40,7 @@ class Round(NamedTuple):
 
 
 class RoundResult(NamedTuple):
-    failures: list[Failure]
+    failures: list[FailedItem]
     clean_ups: list[int]  # the sender's ids of the finalizers that have arrived so far
 
 
@@ -54,7 +54,7 @@ class Summary(NamedTuple):
 class Conversation:
     """One end. It raises EOFError or OSError once the other has left."""
 
-    def __init__(self, stream: socket.socket, progress: Progress) -> None:
+    def __init__(self, stream: socket.socket, progress: StepReporter) -> None:
         self._stream = stream
         self._sink, self._source = stream.makefile("wb", _BUFFER_BYTES), stream.makefile("rb", _BUFFER_BYTES)
         self.progress, self.work_on, self.tick = progress, progress.work_on, progress.tick

@@ -51,12 +51,12 @@ class Leave(Tagged, frozen=True):
     left: LeftBehind
 
 
-class Progress(Tagged, frozen=True):
+class MoveProgress(Tagged, frozen=True):
     step: Step
     size: int
 
 
-class CutShort(Tagged, frozen=True):
+class SenderLeft(Tagged, frozen=True):
     """The sender left. Its own end of the link says why."""
 
 
@@ -83,4 +83,5 @@ class MoveFinished(Tagged, frozen=True):
 
 
 MoveOrder = Send | Receive | FinishMove | Leave
-MoveReply = Progress | CutShort | Received | Sent | MoveFinished
+MoveReply = MoveProgress | SenderLeft | Received | Sent | MoveFinished
+Progress = MoveProgress

@@ -21,7 +21,7 @@ from safe_torch.variables.memory import memory_of
 from safe_torch.variables.packing import stand_ins
 from safe_torch.variables.reasons import error_in_words, reason_for
 from safe_torch.variables.salvage import Salvage, framed
-from safe_torch.variables.steps import BETWEEN_STEPS, MANY, Kind, Progress, Report, Skip, Step, variable_name
+from safe_torch.variables.steps import BETWEEN_STEPS, MANY, Kind, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables.stream import RECIPE_SIZE, Reader, Record, Source, loads, to_text
 from safe_torch.variables.unpacking import OnDevice, Unpacking
 
@@ -71,7 +71,7 @@ def load(
         target[key] = value
         losses.loaded.append(key)
 
-    reader = Reader(source, Progress(progress, skip))
+    reader = Reader(source, StepReporter(progress, skip))
     placement = Placement(devices or current_devices(), None)
     unpacking = Unpacking(namespace, reader.progress, placement, reuse_classes, from_fork)
     loader = Loader(reader, unpacking, bind)
@@ -112,7 +112,7 @@ def put_on_devices(unpacking: Unpacking, loaded: dict[Any, Any]) -> list[str]:
     return []
 
 
-class Failure(NamedTuple):
+class FailedItem(NamedTuple):
     number: int  # of the item
     step: Step
     reason: str
@@ -131,9 +131,9 @@ class Loader:
         self._salvage: Salvage | None = None
         self._items = self._buffers = 0
         self._saver_step, self._saver_says_steps = BETWEEN_STEPS, True
-        self._failures: list[Failure] = []
+        self._failures: list[FailedItem] = []
         # Loading may run the notebook's code, which may miss a global that comes later. With each, its memo index.
-        self._waiting: list[tuple[Failure, int]] = []
+        self._waiting: list[tuple[FailedItem, int]] = []
 
     def load_items(self) -> list[str]:
         """Up to the next DONE. Returns the saver's notes."""
@@ -150,7 +150,7 @@ class Loader:
         self._progress.work_on(BETWEEN_STEPS)
         return notes.split("\n") if notes else []
 
-    def take_failures(self, is_final: bool) -> list[Failure]:
+    def take_failures(self, is_final: bool) -> list[FailedItem]:
         """Those since the last call. Until the final one, an item that misses a global may yet succeed."""
         failures, self._failures = self._failures, []
         if is_final:
@@ -171,7 +171,7 @@ class Loader:
         if self._saver_says_steps:
             self._saver_step = BETWEEN_STEPS
         if reason:
-            self._failures.append(Failure(number, step, reason))
+            self._failures.append(FailedItem(number, step, reason))
         elif not self._load_item(number, step):
             return  # Later items may need its buffers.
         for buffer in range(first_buffer, self._buffers):
@@ -239,7 +239,7 @@ class Loader:
             return True
         index = self._salvaging().add(self._feed.whole())
         if skipped:
-            self._failures.append(Failure(number, step, skipped))
+            self._failures.append(FailedItem(number, step, skipped))
         return not skipped and self._salvage_item(number, step, index)
 
     def _deliver(self, step: Step, key: Any, value: Any) -> None:
@@ -284,7 +284,7 @@ class Loader:
     def _note_failure(self, number: int, step: Step, index: int, error: BaseException) -> None:
         if step == MANY:  # Only a want of memory does this, and the names in the batch are not known.
             raise error
-        failure = Failure(number, step, reason_for(error, "loading it"))
+        failure = FailedItem(number, step, reason_for(error, "loading it"))
         if isinstance(error, NameError):
             self._waiting.append((failure, index))
         else:
@@ -303,7 +303,7 @@ class Loader:
 class _Feed:
     """The unpickler's file, which holds one pickle at a time. A long one is seen to go on as its frames are read."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: StepReporter) -> None:
         self._progress, self._data = progress, io.BytesIO()
 
     def start(self, data: io.BytesIO) -> None:

@@ -26,7 +26,7 @@ from safe_torch.variables.packing import Packing, Peer, stand_ins
 from safe_torch.variables.pickler import VariablePickler
 from safe_torch.variables.reasons import reason_for
 from safe_torch.variables.regions import Regions
-from safe_torch.variables.steps import BETWEEN_STEPS, MANY, Progress, Report, Skip, Step, variable_name
+from safe_torch.variables.steps import BETWEEN_STEPS, MANY, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables.stream import Outbox, Recipe, Record, Sink, Writer, to_bytes
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def save(
     namespace = vars(sys.modules["__main__"]) if namespace is None else namespace
     values = dict(values)
     with ready_to_pickle(copies):
-        saver = Saver(Writer(sink, Progress(progress, skip)), values, namespace, peer or Peer(), copies)
+        saver = Saver(Writer(sink, StepReporter(progress, skip)), values, namespace, peer or Peer(), copies)
         saver.packing.devices, saver.packing.read_device = devices or saver.packing.devices, read_device
         pending = in_loading_order(values)
         while pending:
@@ -161,9 +161,6 @@ class Saver:
                 self.lost[name] = reason
         if batch:
             self._put_batch(batch)
-
-    def put_variable(self, key: Hashable) -> None:
-        self.put_variables([key])
 
     def _put_batch(self, batch: dict[Hashable, Any]) -> None:
         if reason := self.put(MANY, None, batch):

@@ -31,7 +31,7 @@ Skip = Mapping[Step, str]  # what crashed or hung an earlier attempt, and how
 Report = Callable[[Step, int], None]  # given the step and the bytes so far
 
 
-class Progress:
+class StepReporter:
     """Reports each new step before it begins, and now and then that it goes on."""
 
     def __init__(self, report: Report | None = None, skip: Skip | None = None) -> None:
@@ -73,3 +73,6 @@ def variable_name(key: Hashable) -> str:
         return f"globals()[{plain(repr(key), 80)}]"
     except Exception:  # the key's own `__repr__`
         return f"globals()[<{type(key).__name__}>]"
+
+
+Progress = StepReporter

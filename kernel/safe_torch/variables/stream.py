@@ -16,7 +16,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from safe_torch.variables.steps import Progress
+from safe_torch.variables.steps import StepReporter
 
 # Bound now, because a patch to pickle may arrive in the middle of a move.
 dumps, loads = pickle.dumps, pickle.loads
@@ -67,7 +67,7 @@ def to_text(data: bytes) -> str:
 
 
 class Writer:
-    def __init__(self, sink: Sink, progress: Progress) -> None:
+    def __init__(self, sink: Sink, progress: StepReporter) -> None:
         self.progress = progress
         self._sink = sink
         self._failure: BaseException | None = None
@@ -99,7 +99,7 @@ class Writer:
 class Reader:
     """Raises EOFError if the stream ends early."""
 
-    def __init__(self, source: Source, progress: Progress) -> None:
+    def __init__(self, source: Source, progress: StepReporter) -> None:
         self.progress = progress
         self._source = source
 

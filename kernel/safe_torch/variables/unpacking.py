@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from safe_torch.variables.gpu.placement import Placement
 from safe_torch.variables.origins import library_of
 from safe_torch.variables.reasons import CannotMove
-from safe_torch.variables.steps import Progress, Step
+from safe_torch.variables.steps import Step, StepReporter
 
 
 class OnDevice(NamedTuple):
@@ -26,7 +26,7 @@ class CleanUp(NamedTuple):
 @dataclass
 class Unpacking:
     namespace: dict[Any, Any]
-    progress: Progress
+    progress: StepReporter
     placement: Placement
     reuses_classes: bool = False
     is_from_a_fork: bool = False  # of this process, which has kept its classes at the same addresses since

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
 from safe_torch.protocol.messages import Reply
-from safe_torch.protocol.moves import CutShort, Progress, Sent, Step
+from safe_torch.protocol.moves import MoveProgress, SenderLeft, Sent, Step
 from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
-_LONGEST_IMPORT = 40  # times the patience
+_LONGEST_IMPORT = 40  # times the timeout
 _NO_STEP = Step("", "")
 _DOING = {"import": "importing it", "survey": "looking through the modules"}
 
@@ -30,9 +30,9 @@ class End:
 
     async def follow(self) -> Reply:
         try:
-            while isinstance(reply := await self.process.receive(), Progress | CutShort):
-                self.step = reply.step if isinstance(reply, Progress) else _NO_STEP
-                self.size = reply.size if isinstance(reply, Progress) else self.size
+            while isinstance(reply := await self.process.receive(), MoveProgress | SenderLeft):
+                self.step = reply.step if isinstance(reply, MoveProgress) else _NO_STEP
+                self.size = reply.size if isinstance(reply, MoveProgress) else self.size
                 self.heard = self._last_message = time.monotonic()
         except ProcessFailed as failure:
             raise self.blame(str(failure)) from None

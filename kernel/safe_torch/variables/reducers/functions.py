@@ -76,6 +76,8 @@ def reduce_cell(packing: Packing, cell: types.CellType) -> Any:
 def reduce_cached_function(packing: Packing, cached: Any) -> Any:
     if _is_importable(packing, cached):
         return NotImplemented
+    if cached.cache_info().currsize and not packing.peer.replaces:  # A live move sends them afterwards.
+        packing.remarks.append(("Cached results were not kept, and will be worked out again: {}.", cached))
     attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
     return rebuild.cached_function, (cached.__wrapped__, cached.cache_parameters()), attributes
 

@@ -34,6 +34,8 @@ def reduce_mmap(packing: Packing, mapped: mmap.mmap) -> Any:
         )
         made = packing.as_buffer("mmap", (mmap.mmap, (-1, size)), memory_at(start, size))
         return *made, mapped.tell(), None, None, mmap.mmap.seek
+    if not packing.peer.replaces:  # It may be loaded when the file has changed, or has gone.
+        packing.remarks.append(("Memory maps still rely on their files, which were not copied: {}.", mapped))
     edits = _private_edits(packing, mapped, mapping) if mapping.access == mmap.ACCESS_COPY else []
     arguments = (mapping.path, mapping.offset, size, mapping.access, edits)
     return rebuild.mapped_file, arguments, mapped.tell(), None, None, mmap.mmap.seek

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import gc
 import multiprocessing.connection
 import os
 import resource
@@ -49,7 +50,7 @@ def fork_a_copy(prepare: Callable[[], None]) -> int:
     return pid
 
 
-class StepFailed(Exception):
+class ChildFailed(Exception):
     """Its text can follow "failed: "."""
 
     def __init__(self, step: Step, reason: str) -> None:
@@ -86,7 +87,7 @@ class Parent:
 
 
 @dataclass
-class Child:
+class GuardedChild:
     timeout: float  # with no progress
     report: Report
     kept: Collection[int]  # the descriptors that the job uses
@@ -96,7 +97,7 @@ class Child:
     answer: Callable[[Any, multiprocessing.connection.Connection], None] = lambda question, connection: None
 
     def run(self, job: Callable[[Parent], Any], prepare: Callable[[], None] = lambda: None) -> Any:
-        """Returns what the job does. Raises its OSError, or StepFailed. `prepare` runs while there is one thread."""
+        """Returns what the job does. Raises its OSError, or ChildFailed. `prepare` runs while there is one thread."""
         ours, theirs = multiprocessing.connection.Pipe()
         with ours:
             with theirs:
@@ -114,7 +115,7 @@ class Child:
                 pass
             finally:
                 ending = _end(pid)
-        raise StepFailed(self.step, ending)
+        raise ChildFailed(self.step, ending)
 
     def _follow(self, pid: int, connection: multiprocessing.connection.Connection) -> Any:
         heard = time.monotonic()
@@ -133,7 +134,7 @@ class Child:
                 heard = time.monotonic()
             timeout = self.timeout * (_LONGER_FOR_AN_IMPORT if self.step.kind == "import" else 1)
             if time.monotonic() - heard > timeout and not _waits_for_a_disk(pid):
-                raise StepFailed(self.step, f"it hung for {timeout:g} s (SafeTorch.recovery_seconds)")
+                raise ChildFailed(self.step, f"it hung for {timeout:g} s (SafeTorch.recovery_seconds)")
 
 
 def _waits_for_a_disk(pid: int) -> bool:
@@ -155,6 +156,7 @@ def _end(pid: int) -> str:
 
 def _detach(kept: Collection[int]) -> None:
     """Nothing that it does may reach the parent's files, their positions or its connections, or make a report."""
+    gc.disable()  # A finalizer would act on what the parent still uses.
     linux.die_with_parent()
     linux.mark_as_watched()
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
@@ -183,7 +185,7 @@ def _do(job: Callable[[Parent], Any], connection: multiprocessing.connection.Con
             result = _Result(None, OSError(error.errno, error.strerror))
         except Exception as error:
             log_error("saving or loading in a child", error)
-            result = _Result(None, StepFailed(BETWEEN_STEPS, error_in_words(error)))
+            result = _Result(None, ChildFailed(BETWEEN_STEPS, error_in_words(error)))
         connection.send(result)
     finally:
         os._exit(0)

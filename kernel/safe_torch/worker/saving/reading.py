@@ -14,7 +14,7 @@ from safe_torch.rerun import confinement
 from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.load import Losses, load
 from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
-from safe_torch.worker.saving.child import MOST_ATTEMPTS, Child, Parent, StepFailed, fork_the_worker
+from safe_torch.worker.saving.child import MOST_ATTEMPTS, ChildFailed, GuardedChild, Parent, fork_the_worker
 from safe_torch.worker.saving.state_file import Refused, Saved
 
 _LARGEST_REHEARSED = 1 << 16
@@ -25,18 +25,20 @@ def steps_to_skip(saved: Saved, namespace: dict[Any, Any], timeout: float, repor
 
     Either could be what makes it fail. So only an ordinary try can have something skipped.
     """
-    child, skip = Child(timeout, report, [saved.fileno()], fork_the_worker), dict[Step, str]()
+    child, skip = GuardedChild(timeout, report, [saved.fileno()], fork_the_worker), dict[Step, str]()
+    replaced: dict[Any, Any] = {}  # kept alive in the child, where their finalizers must not run
 
     def rehearse(parent: Parent, source: Any) -> None:
+        replaced.update(namespace)
         load(source, namespace, skip=skip, progress=parent.report, reuse_classes=False, devices=_NoDevices())
 
-    with contextlib.suppress(StepFailed), tempfile.TemporaryDirectory(prefix="safe-torch-") as scratch:
+    with contextlib.suppress(ChildFailed), tempfile.TemporaryDirectory(prefix="safe-torch-") as scratch:
         child.run(lambda parent: rehearse(parent, _Skimming(saved.stream())), lambda: _confine(scratch))
         return {}
     for _ in range(MOST_ATTEMPTS):
         try:
             child.run(lambda parent: rehearse(parent, saved.stream()))
-        except StepFailed as failure:
+        except ChildFailed as failure:
             if failure.step == BETWEEN_STEPS or failure.step in skip:
                 raise Refused(f"loading it failed: {failure}") from None
             skip[failure.step] = f"{'importing' if failure.step.kind == 'import' else 'loading'} it failed: {failure}"

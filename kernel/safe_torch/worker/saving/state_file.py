@@ -152,8 +152,10 @@ class Saved:
 
     def verify(self, show: Callable[[int], None]) -> None:
         """`show` is given the bytes so far."""
+        if len(self.contents.checksums) != -(-self.size // _BLOCK_BYTES):
+            raise Refused("it is damaged (part of it is missing)")
         for block, checksum in enumerate(_checksums(self.fileno(), 0, self.size)):
-            if [checksum] != self.contents.checksums[block : block + 1]:
+            if checksum != self.contents.checksums[block]:
                 raise Refused("it is damaged (a checksum is wrong)")
             show(block * _BLOCK_BYTES)
 

@@ -22,7 +22,7 @@ from safe_torch.variables.reasons import CannotMove, error_in_words
 from safe_torch.variables.reducers.tensors import download
 from safe_torch.variables.save import Manifest, save
 from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
-from safe_torch.worker.saving.child import MOST_ATTEMPTS, Child, Fork, Parent, StepFailed
+from safe_torch.worker.saving.child import MOST_ATTEMPTS, ChildFailed, Fork, GuardedChild, Parent
 from safe_torch.worker.saving.state_file import Contents, Draft, Refused
 
 _MOST_OVERFLOWS = 3
@@ -60,14 +60,17 @@ class FileWriter:
         return self.copies.can_reach_the_device and not self.copies.failure
 
     def _attempt_until_it_works(self, draft: Draft, report: Report) -> tuple[Manifest, dict[str, str]]:
-        child, skip = Child(self.timeout, report, [draft.descriptor], self.fork, draft.catch_up), dict[Step, str]()
+        child, skip = (
+            GuardedChild(self.timeout, report, [draft.descriptor], self.fork, draft.catch_up),
+            dict[Step, str](),
+        )
         if self._device:
             child.answer = self._device.answer
         for _ in range(MOST_ATTEMPTS):
             draft.start_afresh()
             try:
                 return child.run(lambda parent: self._pickle(parent, draft.descriptor, skip))
-            except StepFailed as failure:
+            except ChildFailed as failure:
                 if failure.step == BETWEEN_STEPS or failure.step in skip:
                     raise Refused(f"writing it failed: {failure}") from None
                 skip[failure.step] = f"pickling it failed: {failure}"

@@ -95,7 +95,7 @@ def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
                 stream, host_for(shell, origins), _progress_to(link), fetched_file=next(iter(fetched_file), None)
             )
     except EOFError:
-        link.send(moves.CutShort())
+        link.send(moves.SenderLeft())
     else:
         link.send(moves.Received())
     order = link.expect(moves.FinishMove).message
@@ -137,4 +137,4 @@ def _stream_on(descriptor: int) -> socket.socket:
 
 
 def _progress_to(link: LinkToSupervisor) -> Callable[[Step, int], None]:
-    return lambda step, size: link.send(moves.Progress(moves.Step(*step), size))
+    return lambda step, size: link.send(moves.MoveProgress(moves.Step(*step), size))
