@@ -56,7 +56,7 @@ class Readers:
             if not is_checkpoint:
                 self._send_at_once(sender.send, has_failed=failed_frames is not None)
             self.checkpoints.after_leaving = lambda: sender.send(self.checkpoints.leaving_notes)
-            sender.send_unless_the_cell_must_end_first(is_checkpoint, False)
+            sender.send_unless_the_cell_must_end_first()
             return
         restoring.for_a_sender(fork_state.descriptors, None)
         context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from safe_torch.base import procfs
 from safe_torch.base.incident import State
 from safe_torch.base.words import listed, plain, size_in_words
-from safe_torch.protocol.files import OpenFilesAtExit
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.protocol.moves import FinishMove, Leave, MoveFinished, Receive, Send, Sent, Step
 from safe_torch.supervisor.front.ledger import Ledger
@@ -82,7 +81,7 @@ class Move:
         for _ in range(_MOST_ATTEMPTS):
             worker = self.workers.spawn()
             try:
-                return worker, await self._attempt(snapshot, worker, skipped, None if old else snapshot.files_at_exit)
+                return worker, await self._attempt(snapshot, worker, skipped, old)
             except ProcessFailed as failure:
                 await worker.end()
                 if not isinstance(failure, StepFailed) or failure.step in skipped:
@@ -91,7 +90,7 @@ class Move:
         raise ProcessFailed(f"more than {_MOST_ATTEMPTS} variables or libraries crashed or hung it")
 
     async def _attempt(
-        self, snapshot: Snapshot, worker: WorkerHandle, skipped: dict[Step, str], files: OpenFilesAtExit | None
+        self, snapshot: Snapshot, worker: WorkerHandle, skipped: dict[Step, str], old: WorkerHandle | None
     ) -> Sent:
         self.workers.order_start(worker, awaits_move=True)
         copy = await self.store.copy_of(snapshot)
@@ -99,7 +98,9 @@ class Move:
             await worker.connect(4 * self.timeout)
             sending, receiving = descriptor_pair()
             stream = procfs.descriptor_target(os.getpid(), sending)
-            copy.hand_over(Send(list(skipped.items()), self.fetcher.found, files), sending)
+            files = None if old else snapshot.files_at_exit
+            is_current = old is not None and snapshot is self.store.current  # no code has run since
+            copy.hand_over(Send(list(skipped.items()), self.fetcher.found, files, is_current=is_current), sending)
             worker.process.send(Receive(), [each for each in (receiving, self.fetcher.file) if each is not None])
             os.close(receiving)
             sender, receiver = End(copy, "pickling it"), End(worker.process, "loading it")

@@ -17,7 +17,7 @@ from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import Progress
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.worker.descriptors import descriptors, letting_go
-from safe_torch.worker.descriptors.memory import Memory
+from safe_torch.worker.descriptors.memory import InheritedMemory
 from safe_torch.worker.supervisor_link import SupervisorLink
 
 FAILED_COPY = b"failed copy"
@@ -33,7 +33,7 @@ class ForkState:
     plumbing: set[int]  # those of them that a new worker makes afresh
     for_fixups: dict[str, Any]
     uses_gpu: bool
-    memory: Memory
+    memory: InheritedMemory
     name: bytes = b"snapshot"  # as `top` shows it
     read_progress: Callable[[], Progress] = Progress
     threads: PausedThreads = field(default_factory=PausedThreads)

@@ -21,7 +21,7 @@ from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import descriptors
-from safe_torch.worker.descriptors.memory import Memory
+from safe_torch.worker.descriptors.memory import InheritedMemory
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
 from safe_torch.worker.snapshot import dormant
@@ -129,7 +129,9 @@ class Taker:
         )
         users = descriptors.survey(kept, self._streams)
         uses_gpu = self._gpu.is_in_use([entry.path for entry in users])
-        return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu, Memory(self._gpu.device_prefixes))
+        return dormant.ForkState(
+            users, kept, plumbing, fixups.remember(), uses_gpu, InheritedMemory(self._gpu.device_prefixes)
+        )
 
     def _fork_when_still(self, fork_state: dormant.ForkState, snapshot_id: str) -> dormant.ReceivedOrder | None:
         def attempt(kernels: set[int], users: set[int]) -> dormant.ReceivedOrder | None:
