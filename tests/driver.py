@@ -222,6 +222,17 @@ class Notebook:
         assert cell.reply["status"] == "ok", cell.shown
         return cell
 
+    def answer(self, cell, *answers):
+        for answer in answers:
+            assert self.wait_until(lambda: cell.prompt is not None or cell.done) and not cell.done, cell.shown
+            cell.prompt = None
+            self.client.input(answer)
+        return self.wait(cell)
+
+    def converse(self, code, *answers):
+        """For a cell that asks for input, as `%debug` does."""
+        return self.answer(self.send(code), *answers)
+
     def value(self, expression, **options):
         return self.ok(expression, **options).text("execute_result")
 

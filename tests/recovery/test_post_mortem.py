@@ -35,20 +35,11 @@ def fail_in_batch(nb, failure="gil_held"):
     return cell
 
 
-def converse(nb, code, *answers):
-    cell = nb.send(code)
-    for answer in answers:
-        assert nb.wait_until(lambda: cell.prompt is not None or cell.done) and not cell.done, cell.shown
-        cell.prompt = None
-        nb.client.input(answer)
-    return nb.wait(cell)
-
-
 @pytest.mark.parametrize("failure", FAILURES)
 def test_each_kind_of_failure_can_be_debugged_and_rescued_by_name(veteran, failure):
     nb = veteran
     assert "%safe rescue out" in fail_in_batch(nb, failure).state
-    said = converse(nb, "%debug", "where", "up", "print(len(out))", "up", "print(len(out))", "q").shown
+    said = nb.converse("%debug", "where", "up", "print(len(out))", "up", "print(len(out))", "q").shown
     assert "431" in said and "safe_torch" not in said and "IPython" not in said
     traceback = nb.ok("%tb").shown
     assert "process" in traceback and "score" in traceback
@@ -63,15 +54,15 @@ def test_mistakes_and_crashes_cost_nothing_and_debug_follows_the_newest_error(nb
     assert wrong.ename == "UsageError" and "no outt" in wrong.shown and "It had: out" in wrong.shown
     assert nb.value("'out' in globals()") == "False"
     assert nb.ask("complete_request", {"code": "%safe rescue sa", "cursor_pos": 15})["matches"] == ["same"]
-    assert "has crashed" in converse(nb, "%debug", f"!{SEGFAULT}").shown
-    assert "has crashed" in converse(nb, "%debug", "!import os; os.abort()").shown
-    assert "process" in converse(nb, "%debug", "where", "q").shown
+    assert "has crashed" in nb.converse("%debug", f"!{SEGFAULT}").shown
+    assert "has crashed" in nb.converse("%debug", "!import os; os.abort()").shown
+    assert "process" in nb.converse("%debug", "where", "q").shown
     partly = nb.run("%safe rescue rows out")
     assert "Rescued out" in partly.shown and "Not rescued: rows" in partly.shown
     nb.ok("%safe undo")
     nb.run("def plain():\n    mark = 12345\n    1 / 0\nplain()")
     nb.run("%safe nonsense")
-    assert "12346" in converse(nb, "%debug", "p mark + 1", "q").shown and "ZeroDivision" in nb.ok("%tb").shown
+    assert "12346" in nb.converse("%debug", "p mark + 1", "q").shown and "ZeroDivision" in nb.ok("%tb").shown
     nb.ok("%safe rescue i")
     assert nb.value("i, 'out' in globals()") == "(431, False)"
     nb.run("os.kill(os.getpid(), 9)")
@@ -83,10 +74,7 @@ def test_pdb_opens_in_the_failed_cell_which_still_fails(nb):
     nb.ok("%pdb on")
     nb.ok(BATCH.replace("FAIL", FAILURES["gil_free"]))
     cell, queued = nb.send("process(paths)"), nb.send("ran = 1")
-    for answer in ("p path.upper()", "q"):
-        assert nb.wait_until(lambda: cell.prompt is not None or cell.done) and not cell.done, cell.shown
-        cell.prompt = None
-        nb.client.input(answer)
+    nb.answer(cell, "p path.upper()", "q")
     assert nb.wait(cell).ename == "NativeCrash" and "IMG_431" in cell.shown
     assert nb.wait(queued).reply["status"] == "aborted" and nb.ok("1").reply["execution_count"] == 4
     assert nb.run(SEGFAULT, allow_stdin=False).ename == "NativeCrash"
@@ -136,7 +124,7 @@ def test_the_copy_holds_no_lock_and_writes_nothing(nb, tmp_path):
     with open(tmp_path / "log") as log:
         fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
     (tmp_path / "log").write_text("newer")
-    converse(nb, "%debug", "!log.close()", "q")
+    nb.converse("%debug", "!log.close()", "q")
     nb.ok("%safe rescue n")
     nb.ok("%safe rescue")
     nb.crash()
