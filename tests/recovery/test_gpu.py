@@ -1,6 +1,8 @@
 """Recovery with a GPU in use, through the real kernel: on a stand-in device, or with `make test-gpu` on a real one."""
 
+import importlib.util
 import os
+import shutil
 
 import pytest
 
@@ -11,9 +13,9 @@ pytest.importorskip("torch")
 
 IS_REAL = os.environ.get("SAFE_TORCH_TEST_DEVICE") == "cuda"
 STARTUP = f"""
-import sys
-sys.path.append({str(ROOT / "tests")!r})
-from variables import stand_in_device
+import os, sys
+sys.path.append(os.environ["STAND_IN_FOLDER"] + "/site-packages")
+import stand_in_device
 gpu = stand_in_device.{"RealDevice" if IS_REAL else "install"}()
 """
 CRASH_WITHOUT_THE_GIL = "import ctypes; ctypes.CDLL(None).strlen(None)"
@@ -25,6 +27,13 @@ def step(row):
     optimizer.zero_grad(); table(gpu.put(torch.tensor([row]))).sum().backward(); optimizer.step()
     gpu.get(table.weight); steps += 1
 """
+
+
+@pytest.fixture(autouse=True)
+def install_the_stand_in(tmp_path):
+    """As a library, because a move would carry a module of the user's, and its device with it."""
+    (tmp_path / "site-packages").mkdir()
+    shutil.copy(ROOT / "tests/variables/stand_in_device.py", tmp_path / "site-packages")
 
 
 @pytest.fixture
@@ -180,3 +189,64 @@ def test_a_capture_in_another_thread_is_left_alone_and_other_libraries_arrays_ar
     assert nb.value("[name in globals() for name in ('theirs', 'holder', 'on_gpu', 'on_host')]") == (
         "[False, False, False, True]"
     )
+
+
+def test_a_failed_cells_tensors_come_from_the_best_source_and_say_as_of_when(open_with_gpu):
+    nb = open_with_gpu(gpu_copy_limit="1M")
+    nb.ok(
+        "import ctypes, torch; model = [gpu.put(torch.arange(1e6)), gpu.put(torch.zeros(1))]\n"
+        "def train(trouble): local = gpu.put(torch.full([2], 7.0)); model[1] += 1; trouble(); ctypes.string_at(0)"
+    )
+    wait_for_status(nb, "no copy of", absent="not finished")
+    assert nb.run("train(int)", 120).ename == "NativeCrash"
+    wait_for_status(nb, "no copy of", absent="not finished")
+    assert "as of" not in nb.ok("%safe rescue local model").shown
+    values = "gpu.holds(local), gpu.get(local), gpu.get(model[0][-1]), gpu.get(model[1])"
+    assert nb.value(values) == "(True, [7.0, 7.0], 999999.0, [1.0])"
+    nb.ok("model[1] += 5; del local")
+    assert "Not " not in nb.ok("%safe rescue --at-crash", 120).state
+    assert nb.value("gpu.get(model[0][-1]), gpu.get(model[1])") == "(999999.0, [1.0])"
+
+    last = nb.ok("model[0] = None; model[1] += 2").reply["execution_count"]
+    assert nb.run("train(gpu.fail)", 120).ename == "NativeCrash"
+    assert f"GPU data in model is as of In[{last}]" in nb.ok("%safe rescue model").shown
+    assert nb.value("gpu.get(model[1])") == "[3.0]" and "no current host copy" in nb.run("%safe rescue local").shown
+
+
+def test_an_undo_brings_the_devices_data_back(open_with_gpu):
+    nb = open_with_gpu(gpu_copy_limit="1M")
+    nb.ok("import torch; model = [gpu.put(torch.arange(1e6)), gpu.put(torch.zeros(1))]")
+    nb.ok("model[1] += 1")
+    assert "Not " not in nb.ok("%safe undo", 120).shown
+    assert nb.value("gpu.holds(model[1]), gpu.get(model[0][-1]), gpu.get(model[1])") == "(True, 999999.0, [0.0])"
+
+
+def test_a_lightning_trainer_is_rescued(open_with_gpu):
+    if not importlib.util.find_spec("lightning"):
+        pytest.skip("lightning is not installed")
+    nb = open_with_gpu()
+    nb.ok(
+        "import ctypes, lightning, safe_torch, torch\n"
+        "class Model(lightning.LightningModule):\n"
+        "    def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 1, momentum=0.5)\n"
+        "    def on_train_batch_start(self, batch, index):\n"
+        "        if index == 1: safe_torch.checkpoint()\n"
+        "        if index == 3: ctypes.string_at(0)\n"
+        "    def training_step(self, batch, index): return self.weight.sum()\n"
+        "model = Model(); model.weight = torch.nn.Parameter(gpu.put(torch.zeros(1)))\n"
+        f"trainer = lightning.Trainer(accelerator={'cuda' if IS_REAL else 'cpu'!r}, devices=1, barebones=True)",
+        200,
+    )
+    assert nb.run("trainer.fit(model, torch.utils.data.DataLoader(torch.ones(9)))", 200).ename == "NativeCrash"
+    state = nb.ok("%safe rescue", 200).state
+    assert nb.value("gpu.holds(model.weight), gpu.get(model.weight), trainer.global_step") == "(True, [-1.0], 1)", state
+
+
+@pytest.mark.skipif(not IS_REAL, reason="it is about CUDA's own driver")
+def test_isolated_uses_the_gpu_before_cuda_has_started_and_says_what_to_do_after(open_with_gpu):
+    nb = open_with_gpu()
+    nb.ok("import torch; from safe_torch import isolated\ndef work(): return torch.ones(3, device='cuda').sum().item()")
+    assert nb.value("isolated(work)()") == "3.0"
+    nb.ok("kept = torch.ones(1, device='cuda')")
+    assert "fresh=True" in nb.run("isolated(work)()").report
+    assert nb.value("isolated(work, fresh=True)(), kept.item()") == "(3.0, 1.0)"

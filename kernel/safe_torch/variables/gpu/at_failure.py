@@ -19,7 +19,7 @@ _END, _MARK = struct.Struct("Q16s"), b"safe-torch-index"  # the index's length, 
 
 
 def write_index(file: int, places: dict[int, tuple[int, int] | None]) -> None:
-    """For each storage its offset and size in the file, or None if its host copy was found to be current."""
+    """For each storage its offset and size in the file, or None if it still has its last checksums."""
     index = json.dumps(list(places.items())).encode()
     os.pwrite(file, index + _END.pack(len(index), _MARK), os.fstat(file).st_size)
 

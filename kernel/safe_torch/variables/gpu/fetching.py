@@ -3,22 +3,24 @@
 The data goes into a file in memory, which the new process maps. So it is on the host once, however large it is.
 """
 
+import contextlib
 import math
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safe_torch.variables.gpu.at_failure import write_index
 from safe_torch.variables.gpu.checksums import CHUNK_BYTES, Checksummer, chunks_in
 from safe_torch.variables.gpu.devices import bytes_of
-from safe_torch.variables.gpu.host_copies import WALK_LIMIT, HostCopies
+from safe_torch.variables.gpu.host_copies import WALK_LIMIT, HostCopies, StorageRecord
 from safe_torch.variables.gpu.inventory import take_inventory
 from safe_torch.variables.memory import memory_of
 from safe_torch.variables.reasons import CannotMove
 
 _ALIGNMENT = 512
+_lenders: list[HostCopies] = []
 
 
 class Fetched(NamedTuple):
@@ -85,8 +87,7 @@ def fetch_at_failure(copies: HostCopies, variables: Mapping[Any, Any], file: int
                 break
             if copies.obstacle_to_reading(storage):
                 continue
-            known = tuple(copies.records[key].checksums) if copies.has_current_copy(key) else ()
-            if known and None not in known and _still_has(storage, known):
+            if (known := copies.known_checksums(key)) and _still_has(storage, known):
                 places[key] = None
             elif storage.nbytes() <= room and (fetched := _fetch(copies, storage, file, (), deadline)):
                 places[key] = fetched.offset, fetched.size
@@ -133,3 +134,41 @@ def proven(fetched: Sequence[Fetched], copies: HostCopies) -> dict[int, Fetched]
         if key not in found and (same := by_contents.get((record.size, tuple(record.checksums)))):
             found[key] = same._replace(key=key)
     return found
+
+
+def borrow_from_receiver(copies: HostCopies) -> None:
+    """In a copy that sends variables to a living kernel, which may hold unchanged what was too large to copy."""
+    asked: dict[int, _Borrowed] = {}  # one for each storage, so that views stay views
+    copies.borrow = lambda record: asked.setdefault(id(record), _Borrowed(record))
+
+
+@contextlib.contextmanager
+def lending(copies: HostCopies) -> Iterator[None]:
+    """In that kernel, while it loads them."""
+    _lenders.append(copies)
+    try:
+        yield
+    finally:
+        _lenders.pop()
+
+
+class _Borrowed:
+    def __init__(self, record: StorageRecord) -> None:
+        self._contents = record.size, tuple(record.checksums)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _lend, self._contents
+
+
+def _lend(size: int, checksums: tuple[int | None, ...]) -> Any:
+    """A storage on the host, read from one on the device that has these checksums."""
+    torch, copies = sys.modules["torch"], _lenders[-1]
+    with copies.devices.unobserved():
+        for record in copies.records.values():
+            if record.size == size and tuple(record.checksums) == checksums[: len(record.checksums)]:
+                storage = torch.UntypedStorage._new_with_weak_ptr(record.original.cdata)
+                if storage is not None and not copies.obstacle_to_reading(storage) and _still_has(storage, checksums):
+                    host = torch.UntypedStorage(size, device="cpu")
+                    copies.devices.download(bytes_of(storage), bytes_of(host))
+                    return host
+    raise CannotMove("it holds a GPU tensor that was too large to copy, and that this kernel no longer has")

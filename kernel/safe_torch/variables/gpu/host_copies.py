@@ -12,7 +12,7 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,6 +75,8 @@ class HostCopies:
         self.left_out: dict[str, str] = {}  # by variable, why some of its data has no current copy
         self.at_failure: DataAtFailure | None = None  # in the copy of a process that has failed
         self._reasons: dict[int, str] = {}
+        # In a copy whose receiver may itself hold the same data: what to send for a storage that has only checksums.
+        self.borrow: Callable[[StorageRecord], Any] | None = None
         self._has_entered_copy = False
         self._owner: int | None = None
         self._round = self._readable_round = 0
@@ -151,6 +153,8 @@ class HostCopies:
         if self.at_failure and (data := self.at_failure.data_of(key, storage.nbytes())) is not None:
             return data, None
         record = self.records.get(key)
+        if self.borrow and record and self._is_only_checked(key) and record.size == storage.nbytes():
+            return self.borrow(record), None
         if record is None or not self._is_usable(record) or record.size != storage.nbytes():
             unknown = "it could not be read at the failure" if self.at_failure else None
             why = "the GPU could not be read" if self.failure else self._reasons.get(key, unknown)
@@ -158,18 +162,20 @@ class HostCopies:
         is_current = self.at_failure.was_unchanged(key) if self.at_failure else record.round == self._round
         return record.host, None if is_current else record.date
 
-    def copy_of(self, storage: Any) -> tuple[Any, str | None]:
-        host, date = self.dated_copy_of(storage)
-        return host, date and date.removeprefix("In[").removesuffix("]")
-
     def without_a_copy(self) -> dict[int, StorageRecord]:
-        """Those whose checksums in this round are all known."""
-        current = {key: record for key, record in self.records.items() if record.round == self._round}
-        return {
-            key: record
-            for key, record in current.items()
-            if not (record.is_copied or record.address) and record.is_checked and None not in record.checksums
-        }
+        """Those on the device whose present checksums are all known."""
+        return {key: record for key, record in self.records.items() if self._is_only_checked(key)}
+
+    def known_checksums(self, key: int) -> tuple[int | None, ...]:
+        """Of this round, or none unless they are all known."""
+        record = self.records.get(key)
+        is_known = record and record.round == self._round and record.is_checked and None not in record.checksums
+        return tuple(record.checksums) if record and is_known else ()
+
+    def _is_only_checked(self, key: int) -> bool:
+        if self.at_failure and not self.at_failure.was_unchanged(key):
+            return False
+        return bool(self.known_checksums(key)) and not (self.records[key].is_copied or self.records[key].address)
 
     def has_current_copy(self, key: int) -> bool:
         record = self.records.get(key)
