@@ -411,7 +411,12 @@ EXAMPLES: dict[str, Examples] = {
         [blocked(python("acquire", "/lib/threading.py"), wait_kind="lock")],
     ),
     "own-mutex": Examples(
-        "holds itself", [blocked(wait_kind="mutex", wait_target=11)], [blocked(wait_kind="mutex", wait_target=12)]
+        "holds itself",
+        [
+            blocked(wait_kind="mutex", wait_target=11),
+            replace(blocked(wait_kind="mutex", wait_target=11), kind="deadlock"),
+        ],
+        [blocked(wait_kind="mutex", wait_target=12)],
     ),
     "lock-taken-again": Examples(
         "`emit` was entered again.*RLock",

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from jupyter_client import BlockingKernelClient
+from jupyter_client import BlockingKernelClient, KernelManager
 
 from driver import eventually, kernel_environment
 
@@ -100,6 +100,8 @@ def test_connect_info_lets_a_second_client_in(nb):
 
 @pytest.mark.parametrize("manager", [{"transport": "ipc"}, {"transport_encryption": "required"}], ids=["ipc", "curve"])
 def test_other_transports(open_notebook, manager, tmp_path_factory):
+    if not KernelManager.class_traits().keys() >= manager.keys():
+        pytest.skip("this jupyter_client cannot encrypt")
     if "transport" in manager:
         manager = {**manager, "ip": str(tmp_path_factory.mktemp("s") / "k")}
     nb = open_notebook(manager=manager)

@@ -6,6 +6,7 @@ from safe_torch.base import frames, patterns
 from safe_torch.base.incident import WaitKind
 from safe_torch.diagnosis.clues import Clues
 from safe_torch.diagnosis.families.forks import OPENMP_WAIT, fork_inherited_lock, fork_openmp_hang
+from safe_torch.diagnosis.families.waits import own_mutex
 from safe_torch.diagnosis.rules import DEATHS, HANGS, UNPROVEN_HANGS, Rank, Verdict, rule
 
 _ITERATIVE_LAPACK = r"(?i)(^|_)[sdcz](gesdd|gesvd|gelsd|gelss|bdsqr|bdsdc|lasdq|lasq\d|geev|hseqr|gebal|steqr)(_|64|$)"
@@ -37,7 +38,7 @@ def mutex_deadlock(clues: Clues) -> Verdict | None:
     """A wait cycle through native mutexes."""
     waits = _waits(clues)
     mutexes = len(_waits(clues, "mutex"))
-    if not mutexes or gil_deadlock(clues):
+    if not mutexes or gil_deadlock(clues) or own_mutex(clues):
         return None
     if mutexes > 1:
         cause = "Each of these threads holds a mutex that another needs: they took the locks in different orders."

@@ -44,17 +44,20 @@ def lock_file(clues: Clues) -> Verdict | None:
     return Verdict("likely", cause, advice, evidence)
 
 
-@rule("own-mutex", UNPROVEN_HANGS)
+@rule("own-mutex", HANGS)
 def own_mutex(clues: Clues) -> Verdict | None:
     """A thread waits for a native mutex that it holds itself."""
     thread = next((t for t in clues.incident.threads if t.wait_kind == "mutex" and t.wait_target == t.id), None)
     if not thread or not thread.culprit:
         return None
+    what = "a deadlock" if clues.incident.kind == "deadlock" else "probably a deadlock"
+    stop = " Another thread could yet release it, so to end this, press Stop twice."
     return Verdict(
         "likely",
-        "The thread waits for a mutex that it holds itself, a deadlock: the library was entered again from its own "
-        "callback or a finalizer, or an earlier call left it locked.",
-        "Do not call the library from inside its callbacks: collect what you need, and use it after the call returns.",
+        f"The thread waits for a mutex that it holds itself, {what}: the library was entered again from its own "
+        "callback, lazy input or finalizer, or an earlier call left it locked.",
+        "Do not call the library from inside its callbacks. Materialise a lazy result first, or use a second "
+        f"connection or handle.{clues.worded(stop, '') if clues.incident.kind == 'stall' else ''}",
         [f"thread {thread.id} waits for its own mutex"],
     )
 

@@ -11,7 +11,9 @@ import ctypes
 import functools
 import importlib.util
 import inspect
+import itertools
 import operator
+import re
 import signal
 import sqlite3
 import sys
@@ -43,6 +45,7 @@ _NEEDED_FOR_PROMOTION = (
     "shell.history_manager.db_input_cache_lock",
 )
 _AUTOSAVE = "safe_torch.worker.saving"
+_NUMBERED = re.compile(r"_i?\d+")
 _HISTORY_DELAY = 0.25
 
 Dispatch = Callable[..., Awaitable[None]]
@@ -94,6 +97,38 @@ def wrap_commands(around: Callable[[Callable[[str], int], str], int]) -> None:
 def cell_numbers(shell: Any) -> dict[str, int]:
     """By file name. It is how tracebacks come to say "Cell In[N]"."""
     return shell.compile._filename_map
+
+
+class _Names:
+    """The keys of a namespace, less IPython's `_i12` and `_12`, found without a look at those that were seen before.
+
+    They grow with every cell, and after a fork each look copies a page, for the reference count. A dict keeps its
+    order, so all that is new lies after the last `_i12` that was seen.
+    """
+
+    def __init__(self) -> None:
+        self._seen: tuple[list[Any], object] = [], object()  # replaced whole, since subshells come here too
+
+    def of(self, shell: Any) -> list[Any]:
+        namespace, hidden, (names, last_input) = shell.user_ns, shell.user_ns_hidden, self._seen
+        new = list(itertools.takewhile(functools.partial(operator.is_not, last_input), reversed(namespace)))
+        known = dict.fromkeys(filter(namespace.__contains__, names))
+        for key in reversed(new):
+            if not (isinstance(key, str) and _NUMBERED.fullmatch(key) and key in hidden):
+                known[key] = None
+            elif key.startswith("_i"):
+                last_input = key
+        self._seen = list(known), last_input
+        return list(known)
+
+
+_names = _Names()
+
+
+def namespace_without_history(shell: Any) -> dict[Any, Any]:
+    """For what runs after every cell, whose cost must not grow with the number of cells."""
+    get, missing = shell.user_ns.get, object()
+    return {key: value for key in _names.of(shell) if (value := get(key, missing)) is not missing}
 
 
 def forget_outputs(shell: Any) -> None:
