@@ -167,6 +167,17 @@ def test_functions_take_the_loaders_globals_or_bring_their_own():
     assert saved(here, "work", with_globals=True)[1].saved == ["work", "helper", "scale"]
 
 
+def test_the_submodules_that_a_function_reaches_through_a_package_are_imported(tmp_path, monkeypatch):
+    (tmp_path / "outer/inner").mkdir(parents=True)
+    (tmp_path / "outer/inner/leaf.py").write_text("answer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    here = notebook("import outer.inner.leaf\ndef work(): return outer.inner.leaf.answer")
+    stream, _ = saved(here, "work", with_globals=True)
+    for name in ("outer", "outer.inner", "outer.inner.leaf"):
+        del sys.modules[name]
+    assert load(stream, there := notebook()).loaded == ["work", "outer"] and there["work"]() == 42
+
+
 DEFINITIONS = """
 import collections, dataclasses, enum, typing
 class Base:

@@ -56,8 +56,8 @@ class MoveProgress(Tagged, frozen=True):
     size: int
 
 
-class SenderLeft(Tagged, frozen=True):
-    """The sender left. Its own end of the link says why."""
+class OtherEndLeft(Tagged, frozen=True):
+    """From either end, which then waits to be ended. The other's own link says why it left, and at which step."""
 
 
 class Received(Tagged, frozen=True):
@@ -83,5 +83,4 @@ class MoveFinished(Tagged, frozen=True):
 
 
 MoveOrder = Send | Receive | FinishMove | Leave
-MoveReply = MoveProgress | SenderLeft | Received | Sent | MoveFinished
-Progress = MoveProgress
+MoveReply = MoveProgress | OtherEndLeft | Received | Sent | MoveFinished

@@ -68,8 +68,9 @@ def load(
     target, losses = namespace if into is None else into, Losses()
 
     def bind(step: Step, key: Any, value: Any) -> None:
-        target[key] = value
-        losses.loaded.append(key)
+        if step.kind == "variable":  # Any other item has done its work by being loaded.
+            target[key] = value
+            losses.loaded.append(key)
 
     reader = Reader(source, StepReporter(progress, skip))
     placement = Placement(devices or current_devices(), None)

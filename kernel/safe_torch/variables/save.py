@@ -72,14 +72,16 @@ def save(
     with ready_to_pickle(copies):
         saver = Saver(Writer(sink, StepReporter(progress, skip)), values, namespace, peer or Peer(), copies)
         saver.packing.devices, saver.packing.read_device = devices or saver.packing.devices, read_device
-        pending = in_loading_order(values)
+        pending, looked_at = in_loading_order(values), 0
         while pending:
             saver.put_variables(pending)
-            used = _globals_used_by(saver.packing.functions) if with_globals else {}
-            saver.packing.functions.clear()
+            used = _globals_used_by(_code_of(saver.packing.functions[looked_at:])) if with_globals else {}
+            looked_at = len(saver.packing.functions)
             added = {name: namespace[name] for name in used if name in namespace and name not in values}
             values |= added
             pending = in_loading_order(added)
+        for name in _submodules_used_by(_code_of(saver.packing.functions), values.values()) if with_globals else ():
+            saver.put(Step("import", name), None, sys.modules[name])
         notes = saver.notes()
         saver.finish(notes)
     return Manifest([name for name in map(variable_name, values) if name not in saver.lost], saver.lost, notes)
@@ -259,10 +261,25 @@ def _is_plain(value: Any) -> bool:
     return id(kind) in _ATOMS
 
 
-def _globals_used_by(functions: Iterable[types.FunctionType]) -> dict[str, None]:
+def _code_of(functions: Iterable[types.FunctionType]) -> list[types.CodeType]:
     codes = [function.__code__ for function in functions]
     for code in codes:  # It grows meanwhile.
         codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return codes
+
+
+def _submodules_used_by(codes: list[types.CodeType], values: Iterable[Any]) -> list[str]:
+    """A function that says `PIL.Image` has only `PIL` for a global."""
+    words = sorted({name for code in codes for name in code.co_names})
+    modules = (objects.attributes_of(value) for value in values if issubclass(type(value), types.ModuleType))
+    names = [str(module.get("__name__")) for module in modules]
+    packages = len(names)
+    for package in names:  # It grows meanwhile.
+        names += (name for word in words if sys.modules.get(name := f"{package}.{word}") and name not in names)
+    return names[packages:]
+
+
+def _globals_used_by(codes: list[types.CodeType]) -> dict[str, None]:
     steps = (step for code in codes for step in dis.get_instructions(code))
     return dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 

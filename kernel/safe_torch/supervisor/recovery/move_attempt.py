@@ -7,7 +7,7 @@ from collections.abc import Callable
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
 from safe_torch.protocol.messages import Reply
-from safe_torch.protocol.moves import MoveProgress, SenderLeft, Sent, Step
+from safe_torch.protocol.moves import MoveProgress, OtherEndLeft, Sent, Step
 from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
 _LONGEST_IMPORT = 40  # times the timeout
@@ -30,7 +30,7 @@ class End:
 
     async def follow(self) -> Reply:
         try:
-            while isinstance(reply := await self.process.receive(), MoveProgress | SenderLeft):
+            while isinstance(reply := await self.process.receive(), MoveProgress | OtherEndLeft):
                 self.step = reply.step if isinstance(reply, MoveProgress) else _NO_STEP
                 self.size = reply.size if isinstance(reply, MoveProgress) else self.size
                 self.heard = self._last_message = time.monotonic()

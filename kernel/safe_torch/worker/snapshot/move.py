@@ -55,7 +55,7 @@ class Sender:
         revival.for_a_move()
         self._threads = [thread.name for thread in revival.lost if not is_a_helper(thread)]
 
-    def send_unless_the_cell_must_end_first(self, *_: bool) -> None:
+    def send_unless_the_cell_must_end_first(self) -> None:
         """In a checkpoint, `no_grad` and the like are still in force, and would move as if they were for good."""
         if _LEAVING_THE_CELL not in self._skipped:
             _progress_to(self.link)(_LEAVING_THE_CELL, 0)
@@ -68,10 +68,14 @@ class Sender:
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
-            with _stream_on(self.descriptor) as stream:
-                departure = sending.send(
-                    stream, host, keys, self.copies, _progress_to(self.link), self._skipped, fetched
-                )
+            try:
+                with _stream_on(self.descriptor) as stream:
+                    progress = _progress_to(self.link)
+                    departure = sending.send(stream, host, keys, self.copies, progress, self._skipped, fetched)
+            except (EOFError, ConnectionError):  # It runs ahead of the receiver, so its own step is not to blame.
+                self.link.send(moves.OtherEndLeft())
+                self.link.receive()
+                raise
             sent = moves.Sent(
                 moved=[name for name in map(variable_name, keys) if name not in departure.lost],
                 left=moves.LeftBehind(departure.finalizers_moved, departure.attributes_left),
@@ -95,7 +99,7 @@ def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
                 stream, host_for(shell, origins), _progress_to(link), fetched_file=next(iter(fetched_file), None)
             )
     except EOFError:
-        link.send(moves.SenderLeft())
+        link.send(moves.OtherEndLeft())
     else:
         link.send(moves.Received())
     order = link.expect(moves.FinishMove).message
