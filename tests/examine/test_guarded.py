@@ -36,6 +36,7 @@ def child(fail):
         pid = os.fork()
     if pid == 0:
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # pytest has one due
             faults.arm_guarded(os.open(os.devnull, os.O_WRONLY))
             work(["a", "b", "culprit"])
         finally:
@@ -69,8 +70,9 @@ def relock(_):
         (free_twice, "double free"),
         (lambda _: libc.exit(3), "exited with status 3"),
         (relock, "a mutex that it holds itself"),
+        (lambda _: threading.Event().wait(), "waits for a lock"),
     ],
-    ids=["crash", "heap", "exit", "deadlock"],
+    ids=["crash", "heap", "exit", "deadlock", "nobody to wake it"],
 )
 def test_a_failure_is_noticed_and_described(fail, expected):
     with child(fail) as watch:

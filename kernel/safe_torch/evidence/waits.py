@@ -17,10 +17,10 @@ from safe_torch.base.incident import Thread, WaitKind
 _CALLS = {
     "x86_64": {0: "read", 1: "write", 7: "poll", 23: "select", 34: "pause", 35: "sleep", 42: "socket", 43: "socket",
                45: "socket", 47: "socket", 61: "wait4", 72: "file_lock", 73: "file_lock", 202: "futex", 230: "sleep",
-               232: "epoll", 270: "select", 271: "ppoll", 281: "epoll", 288: "socket"},
+               232: "epoll", 270: "select", 271: "ppoll", 281: "epoll", 288: "socket", 2: "open", 257: "open"},
     "aarch64": {22: "epoll", 25: "file_lock", 32: "file_lock", 63: "read", 64: "write", 72: "select", 73: "ppoll",
                 98: "futex", 101: "sleep", 115: "sleep", 202: "socket", 203: "socket", 207: "socket", 212: "socket",
-                242: "socket", 260: "wait4"},
+                242: "socket", 260: "wait4", 56: "open"},
 }.get(platform.machine(), {})
 # fmt: on
 _TIMEOUT_ARGUMENT = {"futex": 3, "select": 4, "ppoll": 2}
@@ -59,7 +59,9 @@ def note_lock_file(thread: Thread, path: str) -> None:
         thread.lock_holders = sorted(set(map(int, rows)))
 
 
-class Gil(NamedTuple):
+class GilReader(NamedTuple):
+    """Another process's GIL."""
+
     address: int
     thread_id_offset: int
 
@@ -72,13 +74,16 @@ class Gil(NamedTuple):
         return (thread_id[0], fields[3]) if thread_id else None
 
 
-def of_process(pid: int, gil: Gil | None = None) -> dict[int, Wait | None]:
+Gil = GilReader
+
+
+def of_process(pid: int, gil: GilReader | None = None) -> dict[int, Wait | None]:
     """None for a thread that is running, or that cannot be read."""
     threads = procfs.thread_ids(pid)
     return {thread_id: of_thread(pid, thread_id, threads, gil) for thread_id in threads}
 
 
-def of_thread(pid: int, thread_id: int, threads: list[int], gil: Gil | None) -> Wait | None:
+def of_thread(pid: int, thread_id: int, threads: list[int], gil: GilReader | None) -> Wait | None:
     call = procfs.system_call(pid, thread_id)
     if call is None or call.number < 0:
         return None
@@ -88,7 +93,7 @@ def of_thread(pid: int, thread_id: int, threads: list[int], gil: Gil | None) -> 
     elif name in _MILLISECONDS_ARGUMENT:
         timed = not arguments[_MILLISECONDS_ARGUMENT[name]] & 0x80000000
     else:
-        timed = name in ("sleep", "socket", "")  # a socket's timeout is not among the arguments
+        timed = name in ("sleep", "socket", "open", "")  # a socket's timeout is not among the arguments
     if name == "futex" and arguments[1] & 0x7F in _FUTEX_WAITS:
         return _futex_wait(pid, thread_id, call, timed, threads, gil)
     if name == "sleep" or (name == "select" and timed and not arguments[0]):
@@ -102,7 +107,12 @@ def of_thread(pid: int, thread_id: int, threads: list[int], gil: Gil | None) -> 
         return _descriptor_wait(name, procfs.descriptor_target(pid, arguments[0]))
     if name == "socket":
         return Wait("socket", "a socket", timed)
-    words = {"pause": "a signal", "futex": "a lock", "": "a system call to return"}
+    words = {
+        "open": "a file or a named pipe to open",
+        "pause": "a signal",
+        "futex": "a lock",
+        "": "a system call to return",
+    }
     return Wait("other", words.get(name, "a pipe or a socket"), timed)
 
 
@@ -121,7 +131,7 @@ def _descriptor_wait(call: str, target: str) -> Wait:
 
 
 def _futex_wait(
-    pid: int, thread_id: int, call: procfs.SystemCall, timed: bool, threads: list[int], gil: Gil | None
+    pid: int, thread_id: int, call: procfs.SystemCall, timed: bool, threads: list[int], gil: GilReader | None
 ) -> Wait:
     address, operation, expected = call.arguments[0], call.arguments[1], call.arguments[2] & 0xFFFFFFFF
     detail = (address, expected, call.stack_pointer)
@@ -162,7 +172,7 @@ def _is_called_from_openmp(pid: int, call: procfs.SystemCall) -> bool:
     return bool(_OPENMP.match(caller))
 
 
-def endless(pid: int, gil: Gil | None) -> dict[int, Wait]:
+def endless(pid: int, gil: GilReader | None) -> dict[int, Wait]:
     """In one sample, the waits that keep a process's first thread from ever going on. Empty if nothing proves that."""
     threads = procfs.thread_ids(pid)
 

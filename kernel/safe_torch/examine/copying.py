@@ -18,9 +18,9 @@ from safe_torch.base import parking, procfs
 from safe_torch.evidence import parked, signal_frame, waits
 from safe_torch.examine import describer, requests
 from safe_torch.examine.describer import Account
-from safe_torch.examine.host import Host
-from safe_torch.examine.in_the_copy import Inquiry, peer_of
+from safe_torch.examine.in_the_copy import Query, peer_of
 from safe_torch.examine.requests import Action
+from safe_torch.examine.runner import Runner
 
 _CHILD_SECONDS = 30  # a held child goes on by itself, should its examiner die
 _FOR_GOOD = 1 << 30
@@ -29,13 +29,13 @@ _CLONE_SECONDS = 20.0  # for page tables of hundreds of gigabytes
 _START_SECONDS = 3.0
 
 
-class NoCopy(Exception):
+class CopyFailed(Exception):
     """Its text says why, and can follow "because"."""
 
 
 class Copying:
-    def __init__(self, host: Host, pid: int) -> None:
-        self._host, self._pid = host, pid
+    def __init__(self, runner: Runner, pid: int) -> None:
+        self._runner, self._pid = runner, pid
         self.registers: dict[int, list[int]] = {}  # of the threads that were held
         self.pid = 0  # the copy's, once it has connected
         self._new: set[int] = set()
@@ -50,7 +50,7 @@ class Copying:
             self.registers[thread] = frame.dwarf_registers
         return True
 
-    async def take_gil(self, gil: waits.Gil | None, taker: int, stuck: Sequence[int], seconds: float) -> None:
+    async def take_gil(self, gil: waits.GilReader | None, taker: int, stuck: Sequence[int], seconds: float) -> None:
         """A holder that does not hand it over in time is in native code, and is held there."""
         holder = gil.holder(self._pid) if gil else None
         if (holder and holder[0] in stuck) or len(procfs.thread_ids(self._pid)) == 1:
@@ -59,10 +59,10 @@ class Copying:
             return
         while gil and (holder := gil.holder(self._pid)) and holder[0] not in (taker, *stuck):
             if not await self.hold(holder[0], _FOR_GOOD):
-                raise NoCopy("the thread that held the GIL could not be stopped")
+                raise CopyFailed("the thread that held the GIL could not be stopped")
             stuck = [*stuck, holder[0]]
             if (gil.holder(self._pid) or holder)[0] != holder[0]:  # it had just let go
-                await self._host.until(lambda: (gil.holder(self._pid) or holder)[0] == taker, seconds)
+                await self._runner.until(lambda: (gil.holder(self._pid) or holder)[0] == taker, seconds)
 
     async def copy(self, thread: int, and_stop: bool) -> None:
         """Returns when the copy exists. With `and_stop`, the process has then stopped itself."""
@@ -73,20 +73,20 @@ class Copying:
         before, seconds = self._processes_nearby(), 0 if and_stop else _CHILD_SECONDS
         if and_stop:
             requests.send(self._pid, thread, Action.COPY, seconds, self._listener.getsockname()[1:])
-            await self._host.until(lambda: parked.is_stopped(self._pid) or self._is_deaf(thread), _CLONE_SECONDS)
+            await self._runner.until(lambda: parked.is_stopped(self._pid) or self._is_deaf(thread), _CLONE_SECONDS)
         else:
             await self._sleeps_after(thread, Action.COPY, seconds, _CLONE_SECONDS, self._listener.getsockname()[1:])
         self._new = self._processes_nearby() - before
         if not self._new:
-            raise NoCopy("the system refused to copy the process")
+            raise CopyFailed("the system refused to copy the process")
 
-    async def ask(self, inquiry: Inquiry, link: int | None = None) -> None:
+    async def ask(self, query: Query, link: int | None = None) -> None:
         """With a link, the copy stays, and goes on over that."""
-        await self._host.until(lambda: self._accept() or not any(map(procfs.is_alive, self._new)), _START_SECONDS)
+        await self._runner.until(lambda: self._accept() or not any(map(procfs.is_alive, self._new)), _START_SECONDS)
         if not self._connection:
-            raise NoCopy("the process was too damaged for its copy to start")
+            raise CopyFailed("the process was too damaged for its copy to start")
         with contextlib.suppress(ConnectionError):  # its death shows in its silence
-            socket.send_fds(self._connection, [json.dumps(inquiry).encode()], [] if link is None else [link])
+            socket.send_fds(self._connection, [json.dumps(query).encode()], [] if link is None else [link])
 
     async def account(self) -> Account | None:
         """As far as the copy got."""
@@ -102,7 +102,7 @@ class Copying:
                 pass
             return True
 
-        await self._host.until(has_ended, describer.SECONDS)
+        await self._runner.until(has_ended, describer.SECONDS)
         lines = received.split(b"\n")[:-1]
         return msgspec.convert(json.loads(lines[-1]), Account, str_keys=True) if lines else None
 
@@ -145,5 +145,5 @@ class Copying:
             return bool(call and waits.is_sleep(call) and not (before and before.stack_pointer == call.stack_pointer))
 
         requests.send(self._pid, thread, action, seconds, address)
-        await self._host.until(lambda: is_asleep() or self._is_deaf(thread), timeout)
+        await self._runner.until(lambda: is_asleep() or self._is_deaf(thread), timeout)
         return is_asleep() and not self._is_deaf(thread)

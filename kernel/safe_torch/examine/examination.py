@@ -9,33 +9,33 @@ from safe_torch.evidence import parked, stacks, waits
 from safe_torch.evidence.endings import UNKNOWN_STATUS, signal_name
 from safe_torch.evidence.logs.faulthandler import read_dump
 from safe_torch.examine import locks, requests, unwinding
-from safe_torch.examine.copying import Copying, NoCopy
+from safe_torch.examine.copying import CopyFailed, Copying
 from safe_torch.examine.describer import Account
-from safe_torch.examine.host import Host
-from safe_torch.examine.in_the_copy import Inquiry
+from safe_torch.examine.in_the_copy import Query
+from safe_torch.examine.runner import Runner
 
 GIL_SECONDS = 0.2  # for a healthy thread to hand the GIL over
 _MOST_VALUES = 8
 
-Proof = Mapping[tuple[int, int], waits.Wait]  # what each stuck (process, thread) waits for
+ProvenWaits = Mapping[tuple[int, int], waits.Wait]  # what each stuck (process, thread) waits for
 
 
 class Examination:
     def __init__(
         self,
-        host: Host,
+        runner: Runner,
         pid: int,
         incident: Incident,
-        gil: waits.Gil | None,
-        proof: Proof,
+        gil: waits.GilReader | None,
+        proof: ProvenWaits,
         found: parked.Parked | None = None,
     ) -> None:
         """Notes at once what any later step would disturb."""
-        self.host, self.pid, self.incident, self._gil, self._proof = host, pid, incident, gil, proof
+        self.runner, self.pid, self.incident, self._gil, self._proof = runner, pid, incident, gil, proof
         self.parked = found = found or parked.read(pid)
         self.waits = waits.of_process(pid, gil)
         self.gil_holder = holder[0] if gil and (holder := gil.holder(pid)) else None
-        self.copying, self.account = Copying(host, pid), Account()
+        self.copying, self.account = Copying(runner, pid), Account()
         incident.libraries = procfs.Maps.of(pid).libraries
         if found:
             incident.kind = "exit" if found.signum == parking.EXIT else "crash"
@@ -52,18 +52,18 @@ class Examination:
         return not procfs.is_blocked(self.pid, thread, parking.REQUEST)
 
     async def make_copy(self, copier: int, taker: int, gil_seconds: float = GIL_SECONDS) -> None:
-        """Raises NoCopy. `taker` takes the GIL and `copier` clones. If they differ, the process is left stopped."""
+        """Raises CopyFailed. `taker` takes the GIL and `copier` clones. If they differ, the process is left stopped."""
         if not requests.is_heeded_by(self.pid):
-            raise NoCopy("copying a failed process needs glibc on x86-64, and executable memory")
+            raise CopyFailed("copying a failed process needs glibc on x86-64, and executable memory")
         await self.copying.take_gil(self._gil, taker, [*self._stuck, *self.copying.registers], gil_seconds)
         await self.copying.copy(copier, and_stop=copier != taker)
 
     async def question_copy(self, threads: list[int], link: int | None = None) -> None:
-        """Raises NoCopy. It answers while the unwinder runs."""
+        """Raises CopyFailed. It answers while the unwinder runs."""
         kind = self.incident.kind
         # Reading a mapped file that has just failed would only fail again.
         reads_contents = kind not in ("deadlock", "out_of_memory") and self.incident.signal != "SIGBUS"
-        await self.copying.ask(Inquiry(threads, reads_contents, measures_sizes=kind == "out_of_memory"), link)
+        await self.copying.ask(Query(threads, reads_contents, measures_sizes=kind == "out_of_memory"), link)
 
     async def read_child(self, methods: tuple[unwinding.Method, ...], with_values: bool = True) -> None:
         """All the steps, for a process that has no thread to spare, and of which no copy is kept."""
@@ -72,7 +72,7 @@ class Examination:
             if not self.parked and requests.is_heeded_by(self.pid):
                 await self.copying.hold(blamed[0])
             if with_values:
-                with contextlib.suppress(NoCopy):
+                with contextlib.suppress(CopyFailed):
                     await self.make_copy(copier=blamed[0], taker=blamed[0])
                     await self.question_copy([*blamed, self.pid])
             await self.read_stacks(methods, blamed)
@@ -84,11 +84,11 @@ class Examination:
             # Attaching needs memory, and many seconds for 100,000 frames.
             methods = tuple(method for method in methods if method != "attach")
         registers = self.copying.registers | (found.registers if found else {})
-        read = await unwinding.threads_of(self.host, pid, methods, registers)
+        read = await unwinding.threads_of(self.runner, pid, methods, registers)
         incident.threads, incident.unwound_by = read.threads, read.method
         incident.gaps += read.gaps + (found.gaps if found else [])
         for child in {process for process, _ in self._proof} - {pid}:
-            for thread in (await unwinding.threads_of(self.host, child, ("passive",))).threads:
+            for thread in (await unwinding.threads_of(self.runner, child, ("passive",))).threads:
                 thread.process = child
                 incident.threads.append(thread)
             incident.child = Child(child, procfs.is_fork_of(child, pid))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import linecache
 import os
+import signal
 import sys
 import time
 
@@ -12,10 +13,11 @@ from safe_torch.base.incident import Frame, Incident
 from safe_torch.evidence import waits
 from safe_torch.examine import examination, unwinding
 from safe_torch.examine.examination import Examination
-from safe_torch.examine.host import Host, finish
+from safe_torch.examine.runner import Runner, finish
 from safe_torch.forking import gil
 
-_SECONDS_OF_PROOF, _EQUAL_SAMPLES = 1.0, 3
+_EQUAL_SAMPLES, _SECONDS_OF_PROOF = 3, 1.0
+_SECONDS_FOR_A_SIGNAL = 3.0  # for a wait that Stop, or another signal, may be meant to end
 _EXIT_SECONDS = 2.0
 
 
@@ -27,11 +29,11 @@ class Watch:
         self._samples, self._first_seen = 0, 0.0
 
     @functools.cached_property
-    def _gil(self) -> waits.Gil | None:
+    def _gil(self) -> waits.GilReader | None:
         """The child runs the same Python, though perhaps at another address."""
         ours = gil.locate()
         address = procfs.Maps.of(self.pid).counterpart(ours.address) if ours else None
-        return waits.Gil(address, ours.thread_id_offset) if ours and address else None
+        return waits.GilReader(address, ours.thread_id_offset) if ours and address else None
 
     def look(self) -> bool:
         """Whether it is parked, or provably deadlocked. A proof takes several calls, a second or more apart in all."""
@@ -41,19 +43,32 @@ class Watch:
             for thread, signum in procfs.parked_threads(pid).items():
                 if signum == parking.EXIT and not linux.is_watched_by_parent(pid):
                     linux.signal_thread(pid, thread, parking.WAKE)
-        proof = waits.endless(self.pid, self._gil)
-        wakeups = [procfs.wakeups(self.pid, thread) for thread, wait in proof.items() if wait.kind != "gil"]
+        proof, seconds = waits.endless(self.pid, self._gil), _SECONDS_OF_PROOF
+        still = [thread for thread, wait in proof.items() if wait.kind != "gil"]
+        if not proof and (proof := self._nobody_can_wake_it()):
+            still, seconds = procfs.thread_ids(self.pid), _SECONDS_FOR_A_SIGNAL
+        wakeups = [procfs.wakeups(self.pid, thread) for thread in still]
         if not proof or (proof, wakeups) != (self._proof, self._wakeups):
             self._proof, self._wakeups, self._samples, self._first_seen = proof, wakeups, 0, time.monotonic()
         self._samples += 1
-        return self._samples >= _EQUAL_SAMPLES and time.monotonic() - self._first_seen >= _SECONDS_OF_PROOF
+        return self._samples >= _EQUAL_SAMPLES and time.monotonic() - self._first_seen >= seconds
+
+    def _nobody_can_wake_it(self) -> dict[int, waits.Wait]:
+        """Every thread waits for another, as on a Python lock, and no alarm or child is due."""
+        found = waits.of_process(self.pid, self._gil)
+        if not (own := found.get(self.pid)) or not all(
+            each and each.is_private and not each.timed for each in found.values()
+        ):
+            return {}
+        expected = [signal.SIGALRM, *([signal.SIGCHLD] if procfs.children(self.pid) else [])]
+        return {} if any(procfs.is_caught(self.pid, signum) for signum in expected) else {self.pid: own}
 
     def examine(self, dump: str = "", timeout: float | None = None, with_values: bool = True) -> Incident:
         """After `look` said so, or with the `timeout` that has run out. The caller then kills and reaps it."""
         incident = Incident("deadlock" if timeout is None else "timeout", activity="call")
         proof = {(self.pid, thread): wait for thread, wait in self._proof.items()} if timeout is None else {}
-        host = Host()
-        steps = Examination(host, self.pid, incident, self._gil, proof)
+        runner = Runner()
+        steps = Examination(runner, self.pid, incident, self._gil, proof)
         incident.timeout = timeout if incident.kind == "timeout" else None
         try:
             finish(steps.read_child(("attach", "passive", "native"), with_values))
@@ -65,7 +80,7 @@ class Watch:
             incident.last_words = steps.parked.abort_message.splitlines()
         if incident.kind == "exit":
             steps.let_exit()
-            finish(host.until(lambda: self._exit_status() is not None, _EXIT_SECONDS))
+            finish(runner.until(lambda: self._exit_status() is not None, _EXIT_SECONDS))
             incident.exit_status = self._exit_status()
         return self._finish(incident, dump)
 

@@ -1,10 +1,9 @@
 """Where Python begins in the copy of a failed process. `requests.py` says how it got here.
 
-The copy connects to its examiner and reads one Inquiry. It describes the failure and ends, unless it is to be kept:
+The copy connects to its examiner and reads one Query. It describes the failure and ends, unless it is to be kept:
 then a throwaway copy of it describes the failure, so that a value which cannot be read costs only the answer.
 """
 
-import gc
 import json
 import os
 import resource
@@ -17,9 +16,10 @@ from ctypes import PYFUNCTYPE, c_void_p, cast, py_object, pythonapi
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
+from safe_torch.base.collector import pause_for_good
 from safe_torch.base.errors import logged
 from safe_torch.examine import locks
-from safe_torch.examine.requests import Request
+from safe_torch.examine.requests import Siginfo
 from safe_torch.forking import gil, interpreter
 from safe_torch.forking.bare import bare_fork
 
@@ -27,7 +27,7 @@ Keep = Callable[[int, list[FrameType]], NoReturn]
 _frame_of = PYFUNCTYPE(c_void_p, c_void_p)(("PyThreadState_GetFrame", pythonapi))
 
 
-class Inquiry(NamedTuple):
+class Query(NamedTuple):
     threads: list[int]  # those to blame, and then the one that they were working for
     reads_contents: bool
     measures_sizes: bool
@@ -36,15 +36,15 @@ class Inquiry(NamedTuple):
 class Keeper(NamedTuple):
     """What a process supplies if copies of it are to be kept."""
 
-    keep: Keep  # gets the descriptor that came with the Inquiry, and the failing thread's frames, innermost first
+    keep: Keep  # gets the descriptor that came with the Query, and the failing thread's frames, innermost first
     variables: Callable[[], Mapping[str, Any]]
 
 
 keeper: Keeper | None = None
 
 
-def begin(request: Request) -> None:
-    gc.disable()  # a finaliser could write to a file
+def begin(request: Siginfo) -> None:
+    pause_for_good()  # a finaliser could write to a file
     try:
         locks.free_the_rest()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -58,7 +58,7 @@ def peer_of(connection: socket.socket) -> int:
     return int(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 
 
-def _serve(request: Request) -> None:
+def _serve(request: Siginfo) -> None:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)  # user code may have set a default
     if connection.connect_ex(b"\0" + request.address) or peer_of(connection) != request.examiner:
@@ -66,8 +66,8 @@ def _serve(request: Request) -> None:
     line, links, _, _ = socket.recv_fds(connection, 1 << 16, 1)
     if not line:
         return
-    inquiry = Inquiry(*json.loads(line))
-    stacks = _stacks_of(inquiry.threads)
+    query = Query(*json.loads(line))
+    stacks = _stacks_of(query.threads)
     from safe_torch.examine import describer, scopes
 
     frames = next((stack for stack in stacks.values() if any(map(scopes.is_users, stack))), None)
@@ -76,8 +76,8 @@ def _serve(request: Request) -> None:
         connection.close()
         signal.alarm(0)
         keeper.keep(links[0], frames)
-    variables = keeper.variables() if keeper and inquiry.measures_sizes else None
-    describer.run(connection.detach(), stacks, frames, inquiry.reads_contents, variables)
+    variables = keeper.variables() if keeper and query.measures_sizes else None
+    describer.run(connection.detach(), stacks, frames, query.reads_contents, variables)
 
 
 def _stacks_of(threads: list[int]) -> dict[int, list[FrameType]]:

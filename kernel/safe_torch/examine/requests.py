@@ -36,8 +36,8 @@ class Action(enum.IntEnum):
     HOLD, TAKE_GIL, COPY = range(3)
 
 
-class Request(ctypes.Structure):
-    """A siginfo, of which the system passes on the first 48 bytes."""
+class Siginfo(ctypes.Structure):
+    """The system passes on its first 48 bytes."""
 
     _fields_ = (
         ("signum", ctypes.c_int64),
@@ -63,17 +63,17 @@ def send(pid: int, thread_id: int, action: Action, seconds: int, address: bytes 
     """
     status = procfs.stat(pid)
     flags = signal.SIGCHLD | (_CLONE_PARENT if status and status.parent == os.getpid() else 0)
-    request = Request(parking.REQUEST, _SIGNAL_CODE, os.getpid(), os.getuid(), action, seconds, flags, address)
+    request = Siginfo(parking.REQUEST, _SIGNAL_CODE, os.getpid(), os.getuid(), action, seconds, flags, address)
     libc.syscall(*map(ctypes.c_long, (_QUEUE_SIGNAL, pid, thread_id, parking.REQUEST)), ctypes.byref(request))
 
 
 @functools.cache
-def handler(in_the_copy: Callable[[Request], None]) -> int | None:
+def handler(in_the_copy: Callable[[Siginfo], None]) -> int | None:
     """The address of the signal's handler. None where no copy can be made."""
     found = gil.locate() if platform.machine() == "x86_64" and hasattr(libc, "gnu_get_libc_version") else None
     if found is None:
         return None
-    start_thread = ctypes.CFUNCTYPE(None, ctypes.POINTER(Request))(lambda request: in_the_copy(request.contents))
+    start_thread = ctypes.CFUNCTYPE(None, ctypes.POINTER(Siginfo))(lambda request: in_the_copy(request.contents))
     blocked = (ctypes.c_uint64 * 16)(~parking.bit(signal.SIGALRM))
     free_gil, new_thread = ctypes.create_string_buffer(locks.free_gil()), ctypes.c_ulong()
     calls: list[tuple[object, int, int, int]] = [

@@ -5,7 +5,7 @@
 
         .intel_syntax noprefix
 
-        # In the siginfo: a Request, in requests.py.
+        # A Siginfo, in requests.py.
         .set CODE, 8
         .set ACTION, 24
         .set SECONDS, 28

@@ -12,7 +12,7 @@ from safe_torch.base.incident import Frame, Thread
 from safe_torch.base.linux import memory_file
 from safe_torch.evidence import packages, stacks
 from safe_torch.evidence.endings import status_in_words
-from safe_torch.examine.host import Host
+from safe_torch.examine.runner import Runner
 
 Method = Literal["attach", "passive", "native"]
 Registers = dict[int, list[int]]
@@ -34,14 +34,16 @@ class _PtraceDenied(_Failed):
     pass
 
 
-async def threads_of(host: Host, pid: int, methods: tuple[Method, ...], registers: Registers | None = None) -> Stacks:
+async def threads_of(
+    runner: Runner, pid: int, methods: tuple[Method, ...], registers: Registers | None = None
+) -> Stacks:
     """From the first method that works, and what is missing if that was not the first."""
     problems: list[_Failed] = []
     for method in methods:
         if method == "passive" and problems and not isinstance(problems[-1], _PtraceDenied):
             continue  # it needs pystack too, and pystack is what failed
         try:
-            used, threads = await _unwind(host, pid, method, registers or {})
+            used, threads = await _unwind(runner, pid, method, registers or {})
         except (_Failed, OSError, ValueError) as failure:
             problems.append(failure if isinstance(failure, _Failed) else _Failed(str(failure)))
         else:
@@ -63,14 +65,14 @@ def annotate(threads: list[Thread], place_frames: Callable[[list[Frame]], None])
         frame.package = owners.get(frame.file if frame.python else frame.library, "")
 
 
-async def _unwind(host: Host, pid: int, method: Method, registers: Registers) -> tuple[Method, list[Thread]]:
+async def _unwind(runner: Runner, pid: int, method: Method, registers: Registers) -> tuple[Method, list[Thread]]:
     request = json.dumps({"pid": pid, "method": method, "registers": registers})
     environment = {**os.environ, "DEBUGINFOD_URLS": ""}  # no downloads while the user waits
     with _scratch_file() as output, _scratch_file() as errors:
         options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": errors, "cwd": "/"}
-        unwinder = host.start("safe_torch.evidence.unwinder", request, env=environment, **options)
+        unwinder = runner.start("safe_torch.evidence.unwinder", request, env=environment, **options)
         try:
-            await host.until(lambda: unwinder.status() is not None, host.unwind_seconds)
+            await runner.until(lambda: unwinder.status() is not None, runner.unwind_seconds)
         finally:
             if (status := unwinder.status()) is None:
                 unwinder.kill()
@@ -82,7 +84,7 @@ async def _unwind(host: Host, pid: int, method: Method, registers: Registers) ->
         if used:
             return used, threads
         if status is None:
-            raise _Failed(f"it took more than {host.unwind_seconds:g} s", threads)
+            raise _Failed(f"it took more than {runner.unwind_seconds:g} s", threads)
         text = errors.read().decode(errors="replace").strip()
         if "Operation not permitted" in text or "Permission denied" in text:
             raise _PtraceDenied("ptrace is not permitted here (see `safe-torch doctor`)", threads)

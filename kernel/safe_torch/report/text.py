@@ -37,9 +37,13 @@ def render(incident: Incident, saved: str = "", with_values: bool = False) -> li
 
     Only for the user's own eyes is it `with_values`: those of the loop variables and the arguments.
     """
+    from safe_torch.diagnosis import next_steps  # not needed until something goes wrong
+
+    steps = next_steps(incident)
     for frames, words, findings in ((8, 5, 3), (6, 3, 2), (4, 2, 1), (2, 1, 1)):
         ending = [line for finding in parts.causes(incident)[:findings] for line in finding_lines(finding)]
         ending += parts.repeats(incident)[:1]
+        ending += labelled("Next:", " ".join(steps)) if steps else []
         ending += state_lines(incident.state) if incident.state else []
         evidence = _evidence(incident, frames, words, with_values)
         evidence += [_coloured(GREY, plain(saved))] if saved else []

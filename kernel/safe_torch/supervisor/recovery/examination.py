@@ -13,7 +13,7 @@ from safe_torch.base.incident import Incident, Thread
 from safe_torch.evidence import imports, memory, parked
 from safe_torch.evidence.logs.faulthandler import is_part_of_dump
 from safe_torch.examine import examination
-from safe_torch.examine.copying import NoCopy
+from safe_torch.examine.copying import CopyFailed
 from safe_torch.examine.examination import Examination
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.protocol.messages import Dormant
@@ -146,17 +146,17 @@ class _WorkerExamination:
             seconds = min(seconds, self._examiner.memory_guard.seconds_to_spare())
         try:
             if self._incident.snapshot_timeout is not None:
-                raise NoCopy("the process was stuck in taking a snapshot")
+                raise CopyFailed("the process was stuck in taking a snapshot")
             if not (self._wants_copy and self._agent):
-                raise NoCopy("the process was not ready to be copied")
+                raise CopyFailed("the process was not ready to be copied")
             await steps.make_copy(self._agent, self._spare_thread(steps), seconds)
             return True
-        except NoCopy as obstacle:
+        except CopyFailed as obstacle:
             self._why_no_copy = str(obstacle)
             return False
         finally:
             worker.process.signal(signal.SIGSTOP)
-            await steps.host.until(lambda: parked.is_stopped(worker.pid), _STOPPING_SECONDS)
+            await steps.runner.until(lambda: parked.is_stopped(worker.pid), _STOPPING_SECONDS)
             worker.files.look(worker.pid)
 
     def _spare_thread(self, steps: Examination) -> int:
@@ -177,7 +177,7 @@ class _WorkerExamination:
         threads = [*blamed, self._cell_thread]
         if self._incident.activity == "idle":
             self._why_no_copy = "no cell was running"
-            with contextlib.suppress(NoCopy):
+            with contextlib.suppress(CopyFailed):
                 await steps.question_copy(blamed)
             return
         ours, theirs = descriptor_pair()
@@ -190,7 +190,7 @@ class _WorkerExamination:
             copy.identify(steps.copying.pid)
             await copy.expect(Dormant, _LETTING_GO_SECONDS)
             self._copy = copy
-        except NoCopy as obstacle:
+        except CopyFailed as obstacle:
             self._why_no_copy = str(obstacle)
         except ProcessFailed as failure:
             self._why_no_copy = f"the process was too damaged to be kept ({failure})"

@@ -7,7 +7,7 @@ from typing import Any
 from safe_torch.base.incident import Thread
 from safe_torch.base.settings import SafeTorch
 from safe_torch.examine import unwinding
-from safe_torch.examine.host import Host, Started
+from safe_torch.examine.runner import Program, Runner
 from safe_torch.protocol.questions import PythonStacks
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.processes.process import Reaper, send_signal
@@ -15,7 +15,7 @@ from safe_torch.supervisor.processes.spawning import spawn
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 
 
-class Inspector(Host):
+class Inspector(Runner):
     def __init__(self, reaper: Reaper, notebook: Notebook, settings: SafeTorch) -> None:
         self.reaper, self._notebook, self._settings = reaper, notebook, settings
         self.unwind_seconds = settings.unwind_seconds
@@ -23,10 +23,10 @@ class Inspector(Host):
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    def start(self, module: str, *arguments: str, **options: Any) -> Started:
+    def start(self, module: str, *arguments: str, **options: Any) -> Program:
         pid = spawn(module, *arguments, **options)
         exited = self.reaper.watch(pid)
-        return Started(lambda: exited.result() if exited.done() else None, lambda: send_signal(pid, signal.SIGKILL))
+        return Program(lambda: exited.result() if exited.done() else None, lambda: send_signal(pid, signal.SIGKILL))
 
     async def look_at(self, pid: int) -> list[Thread]:
         """For a process that may be healthy: it cannot notice. Only Python's frames, if the rest is slow."""

@@ -14,12 +14,12 @@ T = TypeVar("T")
 _LONGEST_PAUSE = 0.004
 
 
-class Started(NamedTuple):
+class Program(NamedTuple):
     status: Callable[[], int | None]  # None while it runs; negative for a signal
     kill: Callable[[], None]
 
 
-class Host:
+class Runner:
     """This one blocks."""
 
     unwind_seconds: float = 20
@@ -27,14 +27,14 @@ class Host:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def start(self, module: str, *arguments: str, **options: Any) -> Started:
+    def start(self, module: str, *arguments: str, **options: Any) -> Program:
         process = subprocess.Popen([sys.executable, "-m", module, *arguments], **options)
 
         def kill() -> None:
             process.kill()
             process.wait()
 
-        return Started(process.poll, kill)
+        return Program(process.poll, kill)
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
         """Whether it came to hold in time."""
@@ -47,7 +47,7 @@ class Host:
 
 
 def finish(steps: Coroutine[Any, Any, T]) -> T:
-    """Runs steps that wait only through a blocking Host."""
+    """Runs steps that wait only through a blocking Runner."""
     try:
         steps.send(None)
     except StopIteration as end:
