@@ -10,7 +10,7 @@ import tempfile
 import zmq
 
 from safe_torch.base import procfs
-from safe_torch.evidence.waits import Gil
+from safe_torch.evidence.waits import GilReader
 from safe_torch.protocol import journal
 from safe_torch.protocol.handles import RELAY_IDENTITY
 from safe_torch.protocol.messages import Listening, Promote, Ready, Start, ThreadStarted
@@ -25,7 +25,7 @@ class WorkerHandle:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.generation = next(_generations)
-        self.gil: Gil | None = None
+        self.gil: GilReader | None = None
         self.thread_names: dict[int, str] = {process.pid: "MainThread"}
         self.kernel_threads: set[int] = set()
         self.has_served = False
@@ -67,7 +67,7 @@ class WorkerHandle:
 
     async def until_ready(self, seconds: float = math.inf) -> Ready:
         ready = await self.process.expect(Ready, seconds)
-        self.gil = Gil(*ready.gil) if ready.gil else None
+        self.gil = GilReader(*ready.gil) if ready.gil else None
         self.debugs_failures, self.files_set_back = ready.debugs_failures, ready.files_set_back
         return ready
 

@@ -66,6 +66,7 @@ class SnapshotStore:
 
     def turned_off(self, reason: str) -> None:
         self.is_on, self.why_none = False, reason
+        self.drop(self.current, reason)  # that a refresh moved from
 
     def add(self, taken: SnapshotTaken, worker: Process) -> None:
         if (link := worker.take_snapshot_link(taken.id)) is None:

@@ -14,6 +14,7 @@ from IPython.core.error import UsageError
 
 from safe_torch.base.words import listed, plain
 from safe_torch.examine import describe
+from safe_torch.variables.gpu import fetching
 from safe_torch.variables.load import CutShort, Losses, load
 from safe_torch.variables.save import save
 from safe_torch.variables.steps import Step
@@ -79,7 +80,7 @@ def _copy(services: Services, names: list[str], into: dict[str, Any], known: lis
                 stream.setblocking(True)
                 _check_names(names, [*known, *copy.connection.recv()])
                 stream.settimeout(timeout)
-                with stream.makefile("rb") as source:
+                with stream.makefile("rb") as source, fetching.lending(services.gpu_copies):
                     return copy, load(source, services.shell.user_ns, into=into)
             except (EOFError, OSError) as error:
                 into.clear()
@@ -110,4 +111,5 @@ def _send(scene: Scene, connection: Connection, names: list[str], skip: dict[Ste
     if names and available.keys() >= set(names):
         with open(connection.fileno(), "wb", closefd=False) as sink:
             values = {name: available[name] for name in names}
+            fetching.borrow_from_receiver(scene.gpu_copies)
             save(values, sink, namespace=scene.shell.user_ns, skip=skip, copies=scene.gpu_copies)

@@ -77,7 +77,7 @@ class Taker:
         supervisor_link.writer.write_event(messages.SnapshotStarted())
         snapshot_id = f"{supervisor_link.session_info.generation}.{next(self._numbers)}"
         # Outermost, because waiting for it lets other threads run, and its files come and go while it writes.
-        with internals.history_at_rest(shell):
+        with fork.ONE_AT_A_TIME, internals.history_at_rest(shell):
             fork_state = self._remember()
             if isinstance(point, InsideCell):
                 fork_state.name, fork_state.read_progress = b"checkpoint", self.read_progress
