@@ -141,6 +141,12 @@ class Lab:
     def run(self, code):
         return finished(self.start(code))
 
+    def answer(self, cell, text):
+        """Once the cell asks."""
+        box = cell.locator(".jp-Stdin-input")
+        box.fill(text)
+        box.press("Enter")
+
     def press_stop(self):
         self.notebook.locator("jp-button[data-command='notebook:interrupt-kernel']").click()
 
@@ -177,7 +183,11 @@ def finished(cell):
     return cell
 
 
-def photograph(lab, name):
+def photograph(lab, name, cells=()):
     """For a person to look at: set SCREENSHOTS to a folder."""
     if folder := os.environ.get("SCREENSHOTS"):
-        lab.page.screenshot(path=f"{folder}/{name}.png")
+        clip = None
+        if cells:
+            first, last = cells[0].bounding_box(), cells[-1].bounding_box()
+            clip = first | {"height": last["y"] + last["height"] - first["y"]}
+        lab.page.screenshot(path=f"{folder}/{name}.png", clip=clip)

@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from driver import SEGFAULT, eventually, require
+from driver import ROOT, SEGFAULT, eventually, require
 from integration.lab import BROWSER_FLAGS, Lab, Server, finished, output, photograph
 
 DETAILS = "All threads, frames and versions"
@@ -67,11 +67,30 @@ def crash(lab):
     return cell
 
 
-def test_a_crash_is_a_report_in_its_cell(lab):
-    report = output(lab.run("import torch\ntorch.sparse_coo_tensor([[10**12]], [1.], (4,)).to_dense()"))
-    for words in ("NativeCrash", "Cell In[2], line 2", "libtorch_cpu.so", "Cause", "Try:", "State:"):
-        expect(report).to_contain_text(words)
-    expect(lab.dialog).to_have_count(0)
+def test_the_story_at_the_top_of_the_tour(lab):
+    """Its picture is the README's."""
+    tour = {cell.id: cell.source for cell in nbformat.read(ROOT / "notebooks/tour.ipynb", 4).cells}
+    lab.page.set_viewport_size({"width": 1366, "height": 2000})
+    lab.run(tour["documents"])
+    crashed = lab.run(tour["crash"])
+    for words in ("NativeCrash", "libtorch_cpu.so", "i = 431", "doc_431.txt", "Cause", "Try:", "%safe rescue counts"):
+        expect(output(crashed)).to_contain_text(words)
+    lab.run(tour["by-name"])
+    rest = lab.run(tour["the-rest"])
+    expect(output(rest)).to_have_text("431 rescued, 999 in all")
+    photograph(lab, "report", [crashed, rest])
+
+    debugging = lab.start(tour["debug"])
+    lab.answer(debugging, "p ids")
+    expect(output(debugging)).to_contain_text("[3, 1000000000000]")
+    lab.answer(debugging, "q")
+    finished(debugging)
+    lab.run(tour["mistake"])
+    expect(output(lab.run(tour["undo"]))).to_contain_text("is undone")
+    undone = lab.run(tour["undone"])
+    expect(output(undone)).to_contain_text("999")
+    photograph(lab, "debug-and-undo", [debugging, undone])
+    lab.page.set_viewport_size({"width": 1366, "height": 900})
     assert_carries_on(lab)
 
 
@@ -117,7 +136,9 @@ def test_a_crash_after_a_reload_is_shown_with_the_next_cell(lab):
     lab.reload()
     (lab.server.root / "reloaded").touch()
     lab.wait_for_kernel()
-    expect(output(lab.run("%safe status"))).to_contain_text(re.compile("SIGSEGV.*State.*Last failure", re.DOTALL))
+    expect(output(lab.run("%safe status"))).to_contain_text(
+        re.compile("SIGSEGV.*line 3.*Cause.*State.*Last failure", re.DOTALL)
+    )
     photograph(lab, "reload-report")
     assert_carries_on(lab)
 
@@ -203,8 +224,7 @@ def test_a_crash_during_input_does_not_block_the_notebook(lab):
     assert_carries_on(lab)
 
     cell = lab.start("print('Hello,', input('Name? '))")
-    cell.locator(".jp-Stdin-input").fill("world")
-    cell.locator(".jp-Stdin-input").press("Enter")
+    lab.answer(cell, "world")
     expect(output(cell)).to_contain_text("Hello, world")
 
 

@@ -15,8 +15,10 @@ def code_cells(name):
 
 
 def execute(nb, cell):
-    """A cell that batch runs skip is one that waits for the Stop button."""
+    """A cell that batch runs skip is one that waits for the user."""
     tags = cell.metadata.get("tags", [])
+    if cell.source == "%debug":
+        return nb.converse(cell.source, "p ids", "q")
     result = run_and_force(nb, cell.source) if "skip-execution" in tags else nb.run(cell.source, 120)
     assert (result.reply["status"] == "error") == ("raises-exception" in tags), f"{cell.id}:\n{result.shown}"
     return result
@@ -48,12 +50,16 @@ def test_a_notebook_is_saved_clean_and_names_our_kernel(path):
 
 def test_the_tour(nb):
     ran = {name: execute(nb, cell) for name, cell in code_cells("tour.ipynb").items()}
-    assert_shows(ran["crash"], "NativeCrash", r"Cell In\[2\], line 1", "libtorch_cpu", "check_invariants")
+    assert_shows(ran["crash"], "NativeCrash", r"Cell In\[2\], line 1", "libtorch_cpu", "check_invariants", "i = 431")
+    assert_shows(ran["debug"], r"\[3, 1000000000000\]")
+    assert_shows(ran["the-rest"], "431 rescued, 999 in all")
+    assert_shows(ran["undone"], "999")
     assert "after In[1]" in ran["crash"].state and "Not restored" not in ran["crash"].state
     assert_shows(ran["carry-on"], "30 steps so far")
     assert_shows(ran["status"], "Protected")
     assert_shows(ran["bug-report"], "### NativeCrash", "Versions")
     assert "%safe rescue" in ran["long"].state and "epoch = 40" in ran["long"].state
+    assert_shows(ran["rescue"], "go on from epoch = 40")
     assert_shows(ran["resume"], "from epoch 40", "40 steps so far")
     assert_shows(ran["deadlock"], "Deadlock", "forked after OpenMP")
     assert_shows(ran["stop"], "ForcedStop", "infinity")

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType, FunctionType, TracebackType
+from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 import safe_torch
@@ -42,7 +42,7 @@ class Checkpoints:
         self._wire = tripwire(self._on_trip, self._room)
         self._look_soon = MainThreadCall(self._look, self._room)
         self._read_progress: Callable[[], Progress] = Progress
-        self._cell: running_cell.RunningCell | None = None
+        self._cell: running_cell.CellFrames | None = None
         self._search = SeekCheckpoint(grace=1.0, timeout=30.0)
         self._reach, self._was_anywhere, self._is_due = 0, False, False
         self._watched: moments.Moments | None = None
@@ -50,7 +50,6 @@ class Checkpoints:
         self.departure: Departure | None = None
         self.after_leaving: Callable[[], object] | None = None  # what a copy does in place of becoming the kernel
         self.rescued_frames: list[FrameType] = []  # of the latest rescue, innermost first
-        self.rescued_traceback: TracebackType | None = None  # the same, with the lines at which they stood
         self.leaving_notes: list[str] = []  # what the latest rescue left open or set back
         self._context_changes: dict[contextvars.ContextVar[Any], object] = {}  # of a rescued cell, for the next
         safe_torch._take_checkpoint = self._on_request
@@ -65,18 +64,10 @@ class Checkpoints:
     def is_in_cell(self) -> bool:
         return self._cell is not None
 
-    @property
-    def can_unwind_cell(self) -> bool:
-        return self.is_in_cell
-
-    @property
-    def cell_awaits(self) -> bool:
-        return self._cell is not None and self._cell.awaits
-
     async def finish_leaving(self) -> None:
         if self.departure:
             await self.departure.finish()
-            self.rescued_frames, self.rescued_traceback = self.departure.frames, self.departure.traceback
+            self.rescued_frames = self.departure.frames
             self._context_changes = self.departure.context_changes
         self.departure, self._writer.is_muted = None, False
 
@@ -84,7 +75,7 @@ class Checkpoints:
     def cell_running(self) -> Iterator[None]:
         while self._context_changes:
             contextvars.ContextVar.set(*self._context_changes.popitem())
-        self._cell, self._last_taken = running_cell.RunningCell(self._shell, self._loop), time.monotonic()
+        self._cell, self._last_taken = running_cell.CellFrames(self._shell, self._loop), time.monotonic()
         try:
             yield
         finally:
@@ -137,7 +128,7 @@ class Checkpoints:
             elif stack or asyncio.current_task(self._loop) is None:
                 self._take("anywhere", frame)
 
-    def _watch(self, cell: running_cell.RunningCell, frame: FrameType, widen: bool) -> None:
+    def _watch(self, cell: running_cell.CellFrames, frame: FrameType, widen: bool) -> None:
         stacks = cell.stacks(frame)
         at = functools.partial(moments.within, stacks=stacks, is_notebook_code=cell.is_notebook_code)
         reach, found = self._reach, at(self._reach)
@@ -159,7 +150,7 @@ class Checkpoints:
                 with self._unobtrusively():
                     self._take_if_whole(cell, frame, loop_top)
 
-    def _take_if_whole(self, cell: running_cell.RunningCell, frame: FrameType, loop_top: int | None) -> None:
+    def _take_if_whole(self, cell: running_cell.CellFrames, frame: FrameType, loop_top: int | None) -> None:
         stack = cell.stack_at(frame)
         if not stack or running_cell.is_delicate(stack):
             return
@@ -198,7 +189,7 @@ class Checkpoints:
         if has_taken_over:
             self._leave(cell, frame, is_inside=bool(running) or moment == "statement")
 
-    def _leave(self, cell: running_cell.RunningCell, frame: FrameType, is_inside: bool) -> None:
+    def _leave(self, cell: running_cell.CellFrames, frame: FrameType, is_inside: bool) -> None:
         self._writer.is_muted = True  # the cell's request was answered long ago
         try:
             from safe_torch.worker.checkpoint.leaving import Departure

@@ -44,13 +44,13 @@ _LEAVING = (Rescued, asyncio.CancelledError)
 
 
 class Departure:
-    def __init__(self, shell: Any, cell: running_cell.RunningCell, frame: FrameType, room: RecursionRoom) -> None:
+    def __init__(self, shell: Any, cell: running_cell.CellFrames, frame: FrameType, room: RecursionRoom) -> None:
         self._shell, self._cell, self._room = shell, cell, room
         self._stacks, self._tasks = cell.stacks(frame), cell.tasks()
         self.frames = self._stacks[0][::-1] if self._stacks else []  # innermost first
-        self.traceback: TracebackType | None = None
+        self._traceback: TracebackType | None = None
         for each in self.frames:
-            self.traceback = TracebackType(self.traceback, each, each.f_lasti, each.f_lineno or 0)
+            self._traceback = TracebackType(self._traceback, each, each.f_lasti, each.f_lineno or 0)
         self.notes: list[str] = []
         self.context_changes: dict[contextvars.ContextVar[Any], object] = {}  # that outlasted the statement's blocks
         self._blocks = blocks.Blocks(cell.is_notebook_code, self._watch)
@@ -168,9 +168,9 @@ class Departure:
         for task in self._tasks:
             if task.done() and not task.cancelled():
                 task.exception()  # or asyncio would complain that nobody had
-        error = Rescued(Rescued.__doc__).with_traceback(self.traceback)
-        vars(sys).update(last_type=Rescued, last_value=error, last_exc=error, last_traceback=self.traceback)
-        self._shell.InteractiveTB.tb = self.traceback
+        error = Rescued(Rescued.__doc__).with_traceback(self._traceback)
+        vars(sys).update(last_type=Rescued, last_value=error, last_exc=error, last_traceback=self._traceback)
+        self._shell.InteractiveTB.tb = self._traceback
 
     def _conclude(self) -> None:
         self._undo.close()

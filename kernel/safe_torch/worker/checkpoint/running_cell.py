@@ -20,7 +20,7 @@ _KINDS_OF_GENERATOR = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), (
 _STEPS_OF_GENERATORS = ("async_generator_asend", "async_generator_athrow", "coroutine_wrapper", "anext_awaitable")
 
 
-class RunningCell:
+class CellFrames:
     def __init__(self, shell: Any, loop: asyncio.AbstractEventLoop) -> None:
         self._shell, self._loop = shell, loop
         self._own_task: asyncio.Task[Any] | None = None
