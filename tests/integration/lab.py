@@ -143,7 +143,7 @@ class Lab:
 
     def answer(self, cell, text):
         """Once the cell asks."""
-        box = cell.locator(".jp-Stdin-input")
+        box = cell.locator(".jp-Stdin-input:not(.jp-OutputArea-stdin-hiding *)")  # an answered one lingers
         box.fill(text)
         box.press("Enter")
 

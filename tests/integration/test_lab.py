@@ -71,9 +71,9 @@ def test_the_story_at_the_top_of_the_tour(lab):
     """Its picture is the README's."""
     tour = {cell.id: cell.source for cell in nbformat.read(ROOT / "notebooks/tour.ipynb", 4).cells}
     lab.page.set_viewport_size({"width": 1366, "height": 2000})
-    lab.run(tour["documents"])
+    lab.run(tour["labels"])
     crashed = lab.run(tour["crash"])
-    for words in ("NativeCrash", "libtorch_cpu.so", "i = 431", "doc_431.txt", "Cause", "Try:", "%safe rescue counts"):
+    for words in ("NativeCrash", "libtorch_cpu.so", "i = 431", "img_431.png", "Cause", "Try:", "%safe rescue done"):
         expect(output(crashed)).to_contain_text(words)
     lab.run(tour["by-name"])
     rest = lab.run(tour["the-rest"])
@@ -81,8 +81,8 @@ def test_the_story_at_the_top_of_the_tour(lab):
     photograph(lab, "report", [crashed, rest])
 
     debugging = lab.start(tour["debug"])
-    lab.answer(debugging, "p ids")
-    expect(output(debugging)).to_contain_text("[3, 1000000000000]")
+    lab.answer(debugging, "p label")
+    expect(output(debugging)).to_contain_text("1000000000000")
     lab.answer(debugging, "q")
     finished(debugging)
     lab.run(tour["mistake"])

@@ -18,10 +18,19 @@ def execute(nb, cell):
     """A cell that batch runs skip is one that waits for the user."""
     tags = cell.metadata.get("tags", [])
     if cell.source == "%debug":
-        return nb.converse(cell.source, "p ids", "q")
+        return debug(nb, "p label", "q")
     result = run_and_force(nb, cell.source) if "skip-execution" in tags else nb.run(cell.source, 120)
     assert (result.reply["status"] == "error") == ("raises-exception" in tags), f"{cell.id}:\n{result.shown}"
     return result
+
+
+def debug(nb, *commands):
+    result = nb.send("%debug")
+    for command in commands:
+        assert nb.wait_until(lambda: result.prompt is not None)
+        result.prompt = None
+        nb.client.input(command)
+    return nb.wait(result)
 
 
 def run_and_force(nb, code):
@@ -51,7 +60,7 @@ def test_a_notebook_is_saved_clean_and_names_our_kernel(path):
 def test_the_tour(nb):
     ran = {name: execute(nb, cell) for name, cell in code_cells("tour.ipynb").items()}
     assert_shows(ran["crash"], "NativeCrash", r"Cell In\[2\], line 1", "libtorch_cpu", "check_invariants", "i = 431")
-    assert_shows(ran["debug"], r"\[3, 1000000000000\]")
+    assert_shows(ran["debug"], "1000000000000")
     assert_shows(ran["the-rest"], "431 rescued, 999 in all")
     assert_shows(ran["undone"], "999")
     assert "after In[1]" in ran["crash"].state and "Not restored" not in ran["crash"].state

@@ -16,9 +16,10 @@ _STYLES = {  # as Lab shows these codes in plain text
 _LINE = '<pre style="margin: 0; word-break: normal; background: none; font-size: 13px{}">{}</pre>'
 _HANGING = "; padding-left: 7ch; text-indent: -7ch"
 _LIKE_AN_ERROR = "; background: var(--jp-rendermime-error-background); padding-bottom: 4px"
+_BOXED = "; border: 2px solid #e75c58; margin-block: 8px; padding-top: 4px"  # progress bars have an error's colour
 
 
-def as_html(lines: list[str], is_error: bool = False) -> str:
+def as_html(lines: list[str], is_error: bool = False, is_boxed: bool = False) -> str:
     paragraphs: list[str] = []
     for line in lines:
         if isinstance(line, text.Continuation):
@@ -26,7 +27,7 @@ def as_html(lines: list[str], is_error: bool = False) -> str:
         else:
             paragraphs.append(line or " ")
     body = "".join(_LINE.format("" if "\n" in each else _HANGING, _with_colours(each)) for each in paragraphs)
-    look = _LIKE_AN_ERROR if is_error else ""
+    look = (_LIKE_AN_ERROR if is_error else "") + (_BOXED if is_boxed else "")
     return f'<div style="margin: 0 -20px 0 0; padding-left: 8px{look}">{body}</div>'  # Lab pads HTML, and not text
 
 

@@ -106,9 +106,8 @@ class Area:
             shown = {key: each for key, each in self._in_slot.items() if each}
             data = bundle([line for each in shown.values() for line in ("", *each)][1:], self.front_end)
             if "text/html" in data:
-                data["text/html"] = "".join(
-                    flowing.as_html(each, key in _KEYS_OF_ERRORS) for key, each in shown.items()
-                )
+                boxes = (flowing.as_html(each, key in _KEYS_OF_ERRORS, is_boxed=True) for key, each in shown.items())
+                data["text/html"] = "".join(boxes)
             self._send("update_display_data", data, self._slot_id)
 
     def _send(self, kind: str, data: Output, display_id: str) -> None:

@@ -14,8 +14,9 @@ from safe_torch.evidence import memory
 from safe_torch.protocol.checkpoints import InsideCell, SeekCheckpoint
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.lifecycle import Lifecycle
-from safe_torch.supervisor.processes.snapshot_store import Snapshot, SnapshotStore
-from safe_torch.supervisor.processes.timeline import RunningCell, Timeline
+from safe_torch.supervisor.snapshots.snapshot import Snapshot
+from safe_torch.supervisor.snapshots.store import SnapshotStore
+from safe_torch.supervisor.snapshots.timeline import RunningCell, Timeline
 
 _SHARE_OF_THE_CELL = 0.018  # we aim at 2%, and the cost is an estimate
 _LONGEST_STRETCH = 170.0  # we promise three minutes, and finding a whole moment takes some seconds
@@ -93,8 +94,7 @@ class CheckpointClock:
 
     def _can_afford_one(self, pid: int, cell: RunningCell) -> bool:
         checkpoint = self.store.checkpoint
-        is_first = checkpoint is None or checkpoint.cell is not cell
-        last = self.store.current if is_first else checkpoint
+        is_first, last = checkpoint is None, checkpoint or self.store.current
         rewritten = memory.private(last.process.pid) if last else 0
         cost = 0.0 if self.is_interval_chosen or last is None else self._cost_of(last, pid, rewritten)
         interval = min(cost / _SHARE_OF_THE_CELL, _LONGEST_STRETCH)

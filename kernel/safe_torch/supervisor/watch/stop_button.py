@@ -15,8 +15,8 @@ from safe_torch.base.settings import SafeTorch
 from safe_torch.supervisor.front.ledger import Ledger, Request
 from safe_torch.supervisor.front.stop_offer import StopOffer
 from safe_torch.supervisor.lifecycle import Failure, Lifecycle
-from safe_torch.supervisor.processes.snapshot_store import SnapshotStore
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
+from safe_torch.supervisor.snapshots.store import SnapshotStore
 from safe_torch.supervisor.tasks import Hook, Tasks
 
 _OFFER_SECONDS = 2.0

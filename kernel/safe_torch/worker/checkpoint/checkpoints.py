@@ -23,6 +23,7 @@ from safe_torch.forking.deferral import signal_handlers_deferred
 from safe_torch.protocol.checkpoints import InsideCell, Moment, Progress, SeekCheckpoint
 from safe_torch.worker.checkpoint import moments, progress, running_cell, trainers
 from safe_torch.worker.checkpoint.bytecode import loops_of
+from safe_torch.worker.checkpoint.surroundings import Surroundings
 from safe_torch.worker.checkpoint.tripwire import MainThreadCall, RecursionRoom, tripwire
 from safe_torch.worker.kernel.output import OutputWriter
 
@@ -63,6 +64,11 @@ class Checkpoints:
     @property
     def is_in_cell(self) -> bool:
         return self._cell is not None
+
+    @property
+    def surroundings(self) -> Surroundings | None:
+        """As they were before the running statement."""
+        return self._cell.surroundings if self._cell else None
 
     async def finish_leaving(self) -> None:
         if self.departure:
