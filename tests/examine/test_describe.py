@@ -9,11 +9,14 @@ def test_tensors_arrays_and_modules_are_described_without_their_values(nb):
         "import ctypes, types, numpy as np, torch\n"
         "net = types.SimpleNamespace(layer=torch.nn.Linear(2, 2, device='meta'))\n"
         "def step(x, labels):\n    ctypes.CDLL(None).strlen(len([net.layer,\n        x, labels, 'other']) * 0)\n"
-        "other = torch.ones(9)"
+        "other = torch.ones(9); torch.set_num_threads(2); (torch.ones(999, 999) + 1).sum()"
     )
     report = nb.run("step(torch.full((3, 2), 31337.0), np.arange(5))").report
     for text in ("x: Tensor float32 (3, 2) on cpu", "labels: ndarray int64 (5,)", "net.layer: Linear float32 on meta"):
         assert text in report
+    code = "%%time\nfor batch in [(torch.full((999, 999), torch.nan), 7)]:\n    ctypes.string_at(0 * len(batch))"
+    later = nb.run(code).report
+    assert "batch = (<Tensor (999, 999)>, 7)" in later and "(999, 999) on cpu (holds NaN)" in later
     assert "other:" not in report and "31337" not in str(nb.saved_reports()[0]["values"])
 
 

@@ -1,5 +1,6 @@
 """Facts about what arrays hold, and never a value. Only for a throwaway process: reading one can crash or hang."""
 
+import contextlib
 import math
 import signal
 import sys
@@ -21,8 +22,10 @@ def prepare(cpu_seconds: float, seconds: float) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    if set_threads := attributes_of(sys.modules.get("torch")).get("set_num_threads"):
-        set_threads(1)  # its pool's threads were left behind
+    # torch.set_num_threads would wait for pools whose threads are gone. Asking first stops torch undoing our choice.
+    if (count_threads := attributes_of(sys.modules.get("torch")).get("get_num_threads")) and count_threads() > 1:
+        with contextlib.suppress(AttributeError):  # a build without OpenMP
+            libc_holding_gil.omp_set_num_threads(1)
 
 
 def traits_of(value: Value, item: Any) -> list[Trait]:

@@ -55,14 +55,16 @@ class Copying:
         holder = gil.holder(self._pid) if gil else None
         if (holder and holder[0] in stuck) or len(procfs.thread_ids(self._pid)) == 1:
             return
-        if await self._sleeps_after(taker, Action.TAKE_GIL, _FOR_GOOD, seconds):
+        if await self._sleeps_after(taker, Action.TAKE_GIL, _FOR_GOOD, seconds) or not gil:
             return
-        while gil and (holder := gil.holder(self._pid)) and holder[0] not in (taker, *stuck):
-            if not await self.hold(holder[0], _FOR_GOOD):
-                raise CopyFailed("the thread that held the GIL could not be stopped")
-            stuck = [*stuck, holder[0]]
-            if (gil.holder(self._pid) or holder)[0] != holder[0]:  # it had just let go
-                await self._runner.until(lambda: (gil.holder(self._pid) or holder)[0] == taker, seconds)
+        still = {taker, *stuck}
+        while await self._runner.until(lambda: gil.holder(self._pid), _ANSWER_SECONDS):
+            if holder := gil.holder(self._pid):
+                if holder[0] in still:
+                    return
+                if not await self.hold(holder[0], _FOR_GOOD):
+                    raise CopyFailed("the thread that held the GIL could not be stopped")
+                still.add(holder[0])  # but it may just have let go
 
     async def copy(self, thread: int, and_stop: bool) -> None:
         """Returns when the copy exists. With `and_stop`, the process has then stopped itself."""

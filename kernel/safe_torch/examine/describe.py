@@ -27,12 +27,12 @@ class Described(NamedTuple):
     item: Any
 
 
-def variables_of(shell: Any) -> dict[str, Any]:
+def variables_of(shell: Any, among: dict[Any, Any] | None = None) -> dict[str, Any]:
     """What the user defined, without IPython's own names and its cache of outputs. Only strings are names."""
     hidden, missing = shell.user_ns_hidden, object()
     return {
         str(name): value
-        for name, value in list(shell.user_ns.items())
+        for name, value in list((shell.user_ns if among is None else among).items())
         if isinstance(name, str) and hidden.get(name, missing) is not value and not _PYTHONS_OWN.fullmatch(name)
     }
 

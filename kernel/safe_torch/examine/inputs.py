@@ -64,7 +64,7 @@ def named_in(nodes: Sequence[ast.AST], scope: Mapping[str, Any]) -> list[Describ
 
 
 def _is_empty(item: Any) -> bool:
-    return type(item) in (list, str, bytes) and len(item) == 0
+    return any(type(item) is kind for kind in (list, str, bytes)) and len(item) == 0
 
 
 def _described(name: str, item: Any, role: Role) -> list[Described]:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 _LONGEST_PAUSE = 0.004
 
 
-class Program(NamedTuple):
+class Launched(NamedTuple):
     status: Callable[[], int | None]  # None while it runs; negative for a signal
     kill: Callable[[], None]
 
@@ -27,14 +27,14 @@ class Runner:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def start(self, module: str, *arguments: str, **options: Any) -> Program:
+    def start(self, module: str, *arguments: str, **options: Any) -> Launched:
         process = subprocess.Popen([sys.executable, "-m", module, *arguments], **options)
 
         def kill() -> None:
             process.kill()
             process.wait()
 
-        return Program(process.poll, kill)
+        return Launched(process.poll, kill)
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
         """Whether it came to hold in time."""

@@ -182,7 +182,9 @@ def _in_words(name: str, item: Any, siblings: dict[str, Any]) -> str:
     keys = [each for each in siblings.values() if type(each) is str and each is not item and each.isidentifier()]
     for key in (name, *(keys if type(item) is str else ())):
         text = secrets.mask_value(key[:_WIDTH], text)
-    return text if len(text) <= _WIDTH else f"{text[: _WIDTH // 4]}...{text[-_WIDTH * 3 // 4 :]}"
+    return (
+        text if len(text) <= _WIDTH or container_type(item) else f"{text[: _WIDTH // 4]}...{text[-_WIDTH * 3 // 4 :]}"
+    )
 
 
 def _scalar(item: Any) -> str:
@@ -201,21 +203,26 @@ def _scalar(item: Any) -> str:
 
 
 def _small_container(item: Any) -> str:
-    """A pair or a configuration."""
+    """A pair, a configuration or a batch."""
     container = container_type(item)
     if container not in (list, tuple, dict) or container.__len__(item) > _MOST_PARTS:
         return ""
     if container is dict:
-        pairs = [(_scalar(key), _scalar(part)) for key, part in dict.items(item)]
+        pairs = [(_scalar(key), _part(part)) for key, part in dict.items(item)]
         parts = [key and part and f"{key}: {secrets.mask_value(key, part)}" for key, part in pairs]
     else:
-        texts = [_scalar(part) for part in container.__iter__(item)]
+        texts = [_part(part) for part in container.__iter__(item)]
         fields = attributes_of(type(item)).get("_fields")
         names = fields if type(fields) is tuple and len(fields) == len(texts) else ["", *texts][: len(texts)]
         parts = [text and secrets.mask_value(str(name), text) for name, text in zip(names, texts, strict=True)]
     opening, closing = list(repr(container()))
     text = opening + ", ".join(parts) + ("," if container is tuple and len(parts) == 1 else "") + closing
-    return text if all(parts) and len(text) <= _WIDTH else ""
+    return text if all(parts) and len(text) <= 2 * _WIDTH else ""
+
+
+def _part(item: Any) -> str:
+    value = describe.describe("", item)
+    return f"<{value.type} {tuple(value.shape)}>" if value and value.shape is not None else _scalar(item)
 
 
 def _length(item: Any) -> int | None:

@@ -4,6 +4,7 @@ import ast
 import functools
 import itertools
 import linecache
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -24,8 +25,10 @@ def parse(text: str) -> ast.Module:
 
 def tree_of(frame: FrameType) -> ast.Module:
     file = frame.f_code.co_filename
-    if file.startswith("<timed ") and frame.f_back:  # IPython's %time keeps its code nowhere else
-        text = frame.f_back.f_locals.get("expr")
+    if file.startswith("<timed "):  # IPython's %time keeps its code nowhere but in its own frame
+        callers = (each for each, _ in traceback.walk_stack(frame))
+        magic = next((each for each in callers if each.f_code.co_qualname == "ExecutionMagics.time"), None)
+        text = magic.f_locals.get("expr") if magic else None
         return parse(text if type(text) is str else "")
     return parse("".join(linecache.getlines(file)))
 

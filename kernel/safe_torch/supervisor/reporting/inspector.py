@@ -7,7 +7,7 @@ from typing import Any
 from safe_torch.base.incident import Thread
 from safe_torch.base.settings import SafeTorch
 from safe_torch.examine import unwinding
-from safe_torch.examine.runner import Program, Runner
+from safe_torch.examine.runner import Launched, Runner
 from safe_torch.protocol.questions import PythonStacks
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.processes.process import Reaper, send_signal
@@ -23,10 +23,10 @@ class Inspector(Runner):
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    def start(self, module: str, *arguments: str, **options: Any) -> Program:
+    def start(self, module: str, *arguments: str, **options: Any) -> Launched:
         pid = spawn(module, *arguments, **options)
         exited = self.reaper.watch(pid)
-        return Program(lambda: exited.result() if exited.done() else None, lambda: send_signal(pid, signal.SIGKILL))
+        return Launched(lambda: exited.result() if exited.done() else None, lambda: send_signal(pid, signal.SIGKILL))
 
     async def look_at(self, pid: int) -> list[Thread]:
         """For a process that may be healthy: it cannot notice. Only Python's frames, if the rest is slow."""
