@@ -67,6 +67,14 @@ def test_a_huge_variable_does_not_use_up_the_limit_and_roots_come_however_late()
     assert not holders(roots, [prize], closed={id(roots["small"].a)})
 
 
+def test_an_array_of_objects_is_entered_only_if_numpy_made_its_pointers(tmp_path):
+    (tmp_path / "wild").write_bytes(b"\1" * 16)
+    prize = Box()
+    roots = {"wild": np.memmap(tmp_path / "wild", dtype=object), "view": np.array([prize, None])[:1]}
+
+    assert holders(roots, [prize]) == ["view"]
+
+
 def test_instances_of_subclasses_are_found():
     base = type("Base", (), {})
     items = [base(), type("Child", (base,), {})()]

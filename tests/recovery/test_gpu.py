@@ -12,12 +12,7 @@ from safe_torch.commands.checkup import gpu_trial
 pytest.importorskip("torch")
 
 IS_REAL = os.environ.get("SAFE_TORCH_TEST_DEVICE") == "cuda"
-STARTUP = f"""
-import os, sys
-sys.path.append(os.environ["STAND_IN_FOLDER"] + "/site-packages")
-import stand_in_device
-gpu = stand_in_device.{"RealDevice" if IS_REAL else "install"}()
-"""
+STARTUP = f"import stand_in_device; gpu = stand_in_device.{'RealDevice' if IS_REAL else 'InstalledDevice'}()\n"
 CRASH_WITHOUT_THE_GIL = "import ctypes; ctypes.CDLL(None).strlen(None)"
 TRAINING = """
 import torch
@@ -30,10 +25,13 @@ def step(row):
 
 
 @pytest.fixture(autouse=True)
-def install_the_stand_in(tmp_path):
-    """As a library, because a move would carry a module of the user's, and its device with it."""
-    (tmp_path / "site-packages").mkdir()
-    shutil.copy(ROOT / "tests/variables/stand_in_device.py", tmp_path / "site-packages")
+def install_the_stand_in(tmp_path, monkeypatch):
+    """As a library, because a move would carry a module of the user's, and runs no start-up file again."""
+    (library := tmp_path / "site-packages").mkdir()
+    shutil.copy(ROOT / "tests/variables/stand_in_device.py", library)
+    (library / "sitecustomize.py").write_text("" if IS_REAL else "import stand_in_device; stand_in_device.install()")
+    monkeypatch.setenv("PYTHONPATH", str(library), prepend=os.pathsep)
+    monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path))
 
 
 @pytest.fixture
@@ -42,18 +40,18 @@ def open_with_gpu(open_notebook, tmp_path):
         startup = tmp_path / "ipython/profile_default/startup"
         startup.mkdir(parents=True)
         (startup / "gpu.py").write_text(STARTUP)
-        return open_notebook(env={"STAND_IN_FOLDER": str(tmp_path), "STAND_IN_SIZE": str(size)}, **settings)
+        return open_notebook(env={"STAND_IN_SIZE": str(size)}, **settings)
 
     yield open_it
     assert not (tmp_path / "touched-from-a-copy").exists()
 
 
-def wait_for_status(nb, text, absent="no copy"):
+def wait_for_status(nb, text, absent="no copy", seconds=60):
     def has_it():
         status = nb.ok("%safe status", store_history=False).shown
         return text in status and absent not in status
 
-    assert eventually(has_it)
+    assert eventually(has_it, seconds)
 
 
 def test_a_device_side_assert_costs_one_cell(open_with_gpu):
@@ -112,7 +110,6 @@ def test_the_doctor_tries_a_gpu(tmp_path, monkeypatch):
 torch.Tensor.cuda, torch.Tensor.is_cuda = lambda it: gpu.put(it), property(lambda it: gpu.holds(it))"""
     (tmp_path / "startup.py").write_text("" if IS_REAL else STARTUP + as_cuda)
     monkeypatch.setenv("PYTHONSTARTUP", str(tmp_path / "startup.py"))
-    monkeypatch.setenv("STAND_IN_FOLDER", str(tmp_path))
     monkeypatch.setattr(gpu_trial, "has_a_gpu", lambda: True)
     assert [check.verdict for check in gpu_trial.checks()] == ["ok"]
 
@@ -148,14 +145,14 @@ def test_a_rescue_after_a_crash_takes_the_frozen_part_from_the_present_kernel(op
 
 def test_memory_of_every_kind_is_as_it_was_or_named(open_with_gpu):
     """More than half of the device is in use, so the tensors fit again only if no copy holds the old ones."""
-    nb = open_with_gpu(size=200_000_000)
+    nb = open_with_gpu(size=100_000_000)
     nb.ok(
         "import mmap, numpy as np, torch; large = gpu.put(torch.ones(gpu.capacity() * 3 // 5, dtype=torch.uint8))\n"
         "pinned, managed = gpu.pinned(torch.ones(9)), gpu.managed(torch.ones(9)); view = pinned.numpy()[:2]\n"
         "shared, plain = torch.ones(9).share_memory_(), np.frombuffer(mmap.mmap(-1, 8))",
         300,
     )
-    wait_for_status(nb, "copied to", absent="not finished")
+    wait_for_status(nb, "copied to", absent="not finished", seconds=300 if IS_REAL else 60)
     driver = "/dev/nvidia" if IS_REAL else f"{nb.folder}/context"
     assert not [each.path for each in nb.snapshot().memory_maps() if each.path.startswith(driver)]
     state = nb.run(f"for data in pinned, managed, shared, plain: data += 1\n{CRASH_WITHOUT_THE_GIL}", 400).state

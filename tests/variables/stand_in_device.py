@@ -271,9 +271,15 @@ def _is_mapped(path):
 
 
 def install():
-    """In a kernel, as it starts."""
+    """In each of a kernel's processes, as it starts."""
     devices.DEVICES = StandIn()
-    return devices.DEVICES
+
+
+class InstalledDevice:
+    """A notebook's name for it. It has no state, which a move would carry along."""
+
+    def __getattr__(self, name):
+        return object.__getattribute__(self if name.startswith("__") else devices.DEVICES, name)
 
 
 class RealDevice:

@@ -233,9 +233,14 @@ def _parts_of_container_subclass(item: Any) -> Iterable[Any]:
 
 
 def _parts_of_array(array: Any) -> Iterable[Any]:
+    """Objects are read from the array that owns the memory. Over a file or a buffer they would be wild pointers."""
     ndarray = sys.modules["numpy"].ndarray
-    plain = array if type(array) is ndarray else ndarray.view(array, ndarray)
-    return chain(gc.get_referents(array), plain.flat if plain.dtype.kind == "O" else ())
+    owner = array
+    while issubclass(type(base := ndarray.base.__get__(owner)), ndarray):
+        owner = base
+    plain = owner if type(owner) is ndarray else ndarray.view(owner, ndarray)
+    has_objects = plain.dtype.kind == "O" and ndarray.flags.__get__(owner).owndata
+    return chain(gc.get_referents(array), plain.flat if has_objects else ())
 
 
 def _parts_of_tensor(tensor: Any) -> Iterable[Any]:

@@ -36,7 +36,6 @@ class InheritedMemory:
                 libc_holding_gil.munmap(ctypes.c_void_p(address), ctypes.c_size_t(end - start))  # it was just filled
         for mapping in _parse(line for prefix in self._device_prefixes for line in now if prefix in line):
             if mapping.path.startswith(self._device_prefixes):
-                self._gone.append((mapping.start, mapping.end))
                 map_over(mapping.start, mapping.end - mapping.start, _INACCESSIBLE, _BLANK, -1)
 
     def was_left_out(self, address: int, size: int, is_from_malloc: bool) -> bool:
@@ -55,9 +54,6 @@ class InheritedMemory:
             elif line.startswith("VmFlags:") and "wf" in line.split():
                 headings.append(heading)
         return [(mapping.start, mapping.end) for mapping in _parse(headings)]
-
-
-Memory = InheritedMemory
 
 
 def _parse(lines: Iterable[str]) -> list[procfs.Mapping]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from safe_torch.base import procfs
 from safe_torch.base.objects import attributes_of, is_a
+from safe_torch.variables.gpu.devices import current_devices
 from safe_torch.variables.memory import extent_of
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
 from safe_torch.worker.descriptors.memory import InheritedMemory
@@ -151,7 +152,8 @@ def _extent_of_data(item: Any) -> tuple[int, int]:
         return extent_of(item)
     torch = sys.modules["torch"]
     with torch._C.DisableTorchFunction():
-        return extent_of(item.untyped_storage()) if item.device.type == "cpu" else (0, 0)
+        storage = item.untyped_storage()
+        return extent_of(storage) if item.device.type == "cpu" and not current_devices().device_of(storage) else (0, 0)
 
 
 def held_lock(lock: Any) -> str:
