@@ -85,7 +85,7 @@ def test_everything_is_rescued_at_the_crash_and_locals_stay_in_reach(nb):
     loop = "def work():\n    mine = [7]\n    for n in range(9):\n        n == 3 and CHECKPOINT; done.append(n)\n    "
     quietly = "with contextlib.redirect_stdout(io.StringIO()): work()"
     state = nb.run(f"{loop.replace('CHECKPOINT', 'None')}{SEGFAULT}\n{quietly}").state
-    assert "%safe rescue gives the variables as they were there" in state and nb.value("done") == "[]"
+    assert "`%safe rescue` gives all the variables" in state and nb.value("done") == "[]"
     assert "mid-step" in (state := nb.ok("%safe rescue").state) and "Not " not in state
     nb.ok("%safe rescue mine")
     assert nb.ok("print(len(done), same is done, mine); done.clear()").shown.strip() == "9 True [7]"

@@ -67,7 +67,7 @@ def test_a_rescue_spares_later_jobs_and_can_itself_be_undone(nb):
     nb.processes()
     assert "effects of In[3]" in nb.ok("%safe rescue").state
     assert nb.value("w", store_history=False) == "99" and is_alive(job)
-    assert "has been used" in nb.ok("%safe rescue").shown and "rescue gives" not in nb.ok("%safe report").shown
+    assert "has been used" in nb.ok("%safe rescue").shown and "`%safe rescue" not in nb.ok("%safe report").shown
     nb.ok(UNDO)
     assert nb.value("w") == "1"
 

@@ -212,25 +212,28 @@ class RescueOffer:
         return ["The heap was corrupt, so values may be damaged."] if self._kept.may_be_damaged else []
 
     def _sentences(self) -> list[str]:
-        kept = self._kept
+        kept, sentences = self._kept, []
         if checkpoint := kept.checkpoint:
             ending = _ENDINGS.get(kept.incident.kind if kept.incident else "", "it ended")
-            ago = f"{duration_in_words(kept.failed_at - checkpoint.time)} before {ending}"
+            when = (
+                f"{_time_into(checkpoint)} into the cell, {duration_in_words(kept.failed_at - checkpoint.time)} before"
+            )
             place = place_in_words(self._line(checkpoint), checkpoint.progress)
-            sentences = [f"%safe rescue gives them as they were {_time_into(checkpoint)} into the cell, {ago}{place}."]
-            sentences += self.warnings(checkpoint)
-            return sentences + (["%debug opens the failure itself.", *self._locals()] if kept.failed_copy else [])
+            sentences = [f"`%safe rescue` gives them as they were {when} {ending}{place}.", *self.warnings(checkpoint)]
         if kept.failed_copy:
-            return [
-                "%debug opens the failure, and %safe rescue gives the variables as they were there.",
+            everything = "`%safe rescue --at-crash`" if checkpoint else "`%safe rescue`"
+            sentences += [
                 *self._locals(),
+                f"{everything} gives all the variables as they were at the failure, and `%debug` opens it.",
             ]
-        return []
+        return sentences
 
     def _locals(self) -> list[str]:
         names = self._kept.incident.locals_worth_keeping[:6] if self._kept.incident else []
         return (
-            [f"%safe rescue {' '.join(names)} copies {'those locals' if names[1:] else 'that local'}."] if names else []
+            [f"`%safe rescue {' '.join(names)}` copies {'those locals' if names[1:] else 'that local'}."]
+            if names
+            else []
         )
 
     def _line(self, checkpoint: Snapshot) -> str:

@@ -45,7 +45,7 @@ def rescue(services: Services, names: list[str], rescued_frames: list[FrameType]
                 *losses.notes,
             ]
     if replaced := [name for name in values if name in namespace]:
-        sentences.append(f"That replaced {listed(replaced, 20)}; %safe undo goes back.")
+        sentences.append(f"That replaced {listed(replaced, 20)}; `%safe undo` goes back.")
     namespace.update(values)
     if sentences:
         print(plain(" ".join(sentences), 4000))
