@@ -62,8 +62,6 @@ class SnapshotStore:
             await asyncio.wait([self._adopting])
         return self.current
 
-    settled = wait_for_pending
-
     def turned_off(self, reason: str) -> None:
         self.is_on, self.why_none = False, reason
         self.drop(self.current, reason)  # that a refresh moved from

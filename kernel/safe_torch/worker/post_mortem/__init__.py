@@ -46,9 +46,7 @@ def install(
 
 def locals_in_words(rescued_frames: list[FrameType]) -> list[str]:
     if names := list(locals_of(rescued_frames)):
-        return [
-            f"`%debug` and `%safe rescue NAME` reach the locals of the functions that were running: {listed(names, 12)}."
-        ]
+        return [f"`%debug` and `%safe rescue NAME` reach the running functions' locals: {listed(names, 12)}."]
     return []
 
 

@@ -166,7 +166,7 @@ class Schedule:
             self._timer = self._loop.call_later(_TYPING_SECONDS, rehearse, self._app.kernel)
         return ""
 
-    def take_checkpoint(self, point: InsideCell, _: object = None) -> bool:
+    def take_checkpoint(self, point: InsideCell) -> bool:
         """From inside the running cell. It returns a second time, with True, in a copy that has become the worker."""
         try:
             return self._enabled and self._take(point)

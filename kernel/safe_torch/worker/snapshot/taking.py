@@ -72,7 +72,7 @@ class Taker:
 
     def _take(self, point: messages.Point) -> dormant.ReceivedOrder | None:
         shell, supervisor_link, started = self._app.shell, self._supervisor_link, time.monotonic()
-        variables = list(describe.variables_of(shell))
+        variables = list(describe.variables_of(shell, internals.namespace_without_history(shell)))
         gpu = self._gpu.before_snapshot(between_cells=isinstance(point, messages.AfterCell))
         supervisor_link.writer.write_event(messages.SnapshotStarted())
         snapshot_id = f"{supervisor_link.session_info.generation}.{next(self._numbers)}"
