@@ -92,16 +92,16 @@ class Machine:
         action[0], action[1], action[3] = ours, _HANDLER_FLAGS, -1
         call(_SIGACTION, PAUSE_SIGNAL, ctypes.addressof(action), 0, 8)
 
-    def send(self, thread_id: int, request: stubs.Request) -> bool:
+    def send(self, thread_id: int, request: stubs.PauseRequest) -> bool:
         self._signal[3] = ctypes.addressof(request)
         return call(_QUEUE_SIGNAL, os.getpid(), thread_id, PAUSE_SIGNAL, ctypes.addressof(self._signal)) == 0
 
-    def await_pause(self, request: stubs.Request, seconds: float) -> None:
+    def await_pause(self, request: stubs.PauseRequest, seconds: float) -> None:
         self._timeout[1] = int(seconds * 1e9)
-        state = ctypes.addressof(request) + stubs.Request.state.offset
+        state = ctypes.addressof(request) + stubs.PauseRequest.state.offset
         call(_FUTEX, state, _FUTEX_WAIT, stubs.SENT, ctypes.addressof(self._timeout))
 
-    def release(self, request: stubs.Request) -> None:
+    def release(self, request: stubs.PauseRequest) -> None:
         request.gate = 0
         call(_FUTEX, ctypes.addressof(request), _FUTEX_WAKE, 1)
 
@@ -123,7 +123,7 @@ class Machine:
     def start_thread(self, descriptor: int, frame: int) -> int:
         """It returns from the signal frame. Call this with all signals blocked."""
         top = (frame - 256) & ~15  # below the frame, the stack is unused
-        revival = stubs.Revival.from_address(top)
+        revival = stubs.StartRecord.from_address(top)
         revival.robust_list, revival.frame = descriptor + self._robust_list_at, frame
         revival.rseq, revival.rseq_size = descriptor + self._rseq_at, self._rseq_size
         start, id_at, cleared = self._stubs + stubs.REVIVE_AT, descriptor + self._id_at, descriptor + self._cleared_at

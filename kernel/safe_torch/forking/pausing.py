@@ -96,7 +96,9 @@ class PausedThreads:
 class Pauser:
     def __init__(self, machine: Machine, gil: Gil) -> None:
         self._machine, self._gil = machine, gil
-        self._requests: dict[int, stubs.Request] = {}  # a thread may answer late, so each lasts as long as its thread
+        self._requests: dict[
+            int, stubs.PauseRequest
+        ] = {}  # a thread may answer late, so each lasts as long as its thread
         self._last: dict[int, Paused] = {}
         self._asleep: dict[int, Paused] = {}  # seen to be back in their waits, with these clocks
         self._deaf: dict[int, int | None] = {}  # the clock of each thread that could not be paused last time
@@ -108,7 +110,7 @@ class Pauser:
     def all_still(self, plumbing: Set[int]) -> Iterator[PausedThreads]:
         """`plumbing` are the program's own threads, which are never revived."""
         self._machine.claim_signal()
-        self._plumbing, self._held = plumbing, dict[int, stubs.Request]()
+        self._plumbing, self._held = plumbing, dict[int, stubs.PauseRequest]()
         everyone = calls.other_threads()
         self._forget_all_but(everyone)
         still, pid = PausedThreads(plumbing=plumbing), os.getpid()
@@ -243,7 +245,7 @@ class Pauser:
         still.missing.add(number)
 
     def _send(self, number: int, call: Call) -> Call:
-        request = self._held[number] = self._requests.setdefault(number, stubs.Request())
+        request = self._held[number] = self._requests.setdefault(number, stubs.PauseRequest())
         request.gate, request.state, request.timeout = 1, stubs.SENT, self._ticks(_GATHERING_TIMEOUT)
         request.tick_seconds, request.tick_nanoseconds = divmod(round(self._tick * 1e9), 10**9)
         request.again = call.again()
@@ -272,7 +274,7 @@ class Pauser:
         clock = calls.cpu_time(number)  # a system call, and so a memory barrier too
         if request.state != stubs.PAUSED:
             raise NotStill
-        frame = stubs.Frame.from_address(request.frame)
+        frame = stubs.SavedRegisters.from_address(request.frame)
         call, is_in_call = self._call_at(number, frame, seen)
         if not self._machine.is_glibcs(number, request.descriptor):
             return None
@@ -300,7 +302,7 @@ class Pauser:
         name = last.traits.name if last else calls.read_keeping_gil(number, b"comm").rstrip()
         return Traits(name, os.sched_getaffinity(number), os.getpriority(os.PRIO_PROCESS, number))
 
-    def _code_at(self, frame: stubs.Frame, offset: int, size: int) -> bytes:
+    def _code_at(self, frame: stubs.SavedRegisters, offset: int, size: int) -> bytes:
         """Zeros where it would reach into a page that may not be mapped."""
         start = frame.rip + offset
         is_in_page = start >> 12 == (start + size - 1) >> 12 == frame.rip >> 12
@@ -308,7 +310,7 @@ class Pauser:
             return ctypes.string_at(start, size)
         return bytes(size)
 
-    def _call_at(self, number: int, frame: stubs.Frame, seen: Call) -> tuple[Call, bool]:
+    def _call_at(self, number: int, frame: stubs.SavedRegisters, seen: Call) -> tuple[Call, bool]:
         """The call that the thread is in or has just left, and whether it is in it. The frame has no word of its
         number, and the thread may have moved on to another since we looked."""
         arguments = tuple(each % 2**64 for each in (frame.rdi, frame.rsi, frame.rdx, frame.r10, frame.r8, frame.r9))
@@ -400,9 +402,9 @@ def _is_asleep(number: int, thread: Paused, margin: float = 1.0) -> bool:
 
 
 def _copy_of(address: int, call: Call | None) -> bytes:
-    vectors = stubs.Frame.from_address(address).vectors
+    vectors = stubs.SavedRegisters.from_address(address).vectors
     size = max(ctypes.c_uint32.from_address(vectors + _VECTORS_SIZE_AT).value, _LEGACY_VECTORS_BYTES)
     registers = bytearray(ctypes.string_at(address, vectors + size - address))
     if call:  # a new thread has no interrupted call to resume, so it makes the call afresh
-        stubs.Frame.from_buffer(registers).rax = call.number
+        stubs.SavedRegisters.from_buffer(registers).rax = call.number
     return bytes(registers)

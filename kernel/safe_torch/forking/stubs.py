@@ -21,7 +21,7 @@ SIGNAL_CODE = -77
 SENT, PAUSED, GONE_ON, LEAVING = range(4)
 
 
-class Request(ctypes.Structure):
+class PauseRequest(ctypes.Structure):
     _fields_ = (
         ("gate", ctypes.c_int32),  # 1 while the thread is to wait
         ("state", ctypes.c_int32),
@@ -36,11 +36,11 @@ class Request(ctypes.Structure):
     )
 
 
-class Revival(ctypes.Structure):
+class StartRecord(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("robust_list", "rseq", "rseq_size", "frame"))
 
 
-class Frame(ctypes.Structure):
+class SavedRegisters(ctypes.Structure):
     """The start of the ucontext_t in which the system saves a thread's registers."""
 
     _fields_ = (

@@ -3,7 +3,7 @@
 
         .intel_syntax noprefix
 
-        # A Request, in stubs.py.
+        # A PauseRequest, in stubs.py.
         .set GATE, 0
         .set STATE, 4
         .set TIMEOUT, 8
@@ -123,7 +123,7 @@ pause:
         jmp rcx
 
         .org 416
-# The start of a revived thread. Its argument is a Revival, in stubs.py.
+# The start of a revived thread. Its argument is a StartRecord, in stubs.py.
 revive:
         endbr64
         mov rbx, rdi

@@ -16,7 +16,7 @@ import time
 
 from safe_torch.base.linux import libc_holding_gil as libc
 from safe_torch.forking import calls
-from safe_torch.forking.stubs import Frame
+from safe_torch.forking.stubs import SavedRegisters
 
 _TIME_REGISTERS = {calls.SIGNAL_WAIT: "rdx", calls.SEMAPHORE_WAIT: "r10", calls.EPOLL_WAIT_PRECISELY: "r10"}
 _MARK = 0x5AFE << 32  # for a register of which the system reads only the lower half
@@ -31,7 +31,7 @@ def forget_all_but(living: set[int]) -> None:
         del _due[ended]
 
 
-def keep_on_time(thread_id: int, descriptor: int, call_number: int, frame: Frame) -> bool:
+def keep_on_time(thread_id: int, descriptor: int, call_number: int, frame: SavedRegisters) -> bool:
     """Edits the frame of a paused thread that is about to make its call again. False if it now returns instead."""
     if call_number in calls.EPOLL_WAITS and (milliseconds := calls.milliseconds(frame.r10)) > 0:
         caller = sys._current_frames().get(descriptor)
@@ -64,7 +64,7 @@ def _due_at(thread_id: int, mark: int, seconds: float) -> float:
     return due if mark == ours else time.monotonic() + seconds
 
 
-def _fail(frame: Frame, error: int) -> bool:
+def _fail(frame: SavedRegisters, error: int) -> bool:
     frame.rax, frame.rip = -error, frame.rip + 2
     return False
 
@@ -76,7 +76,7 @@ def _socket_timeout(call_number: int, descriptor: int) -> float:
     return float(timeout[0] + timeout[1] / 1e6)
 
 
-def _pythons_deadline(frame: Frame, latest: float) -> float:
+def _pythons_deadline(frame: SavedRegisters, latest: float) -> float:
     """`signal.sigtimedwait` keeps it, in nanoseconds, in a register or on the stack. We cannot leave Python to try
     again: if that time passes meanwhile, it returns a signal made of uninitialised memory."""
     words = [*(ctypes.c_int64 * _STACK_WORDS).from_address(frame.rsp), *(getattr(frame, name) for name in _KEPT)]

@@ -1,16 +1,12 @@
 """The life of a guarded child. Its caller kills it: nothing unwinds into the caller's code."""
 
 import contextlib
-import gc
-import linecache
 import os
-import pickle
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safe_torch.base import linux
@@ -18,10 +14,8 @@ from safe_torch.examine import faults
 from safe_torch.rerun import files, inherited, outcomes, output, random_states
 from safe_torch.rerun.channel import Finished, Started, ToCaller
 from safe_torch.rerun.outcomes import Raised, Returned
-from safe_torch.variables.load import load
 
 Function = Callable[[], Any]
-CALL, CHANGES = "the call", "the changes"
 _FIRST_TO_BE_KILLED = 1000  # when memory runs out
 
 
@@ -35,17 +29,6 @@ class Ends(NamedTuple):
     caller: int
 
 
-@dataclass
-class Setting:
-    """What a fresh child is told of its caller, before the call itself."""
-
-    ends: Ends
-    arguments: list[str]
-    has_shell: bool
-    cells: dict[str, Any]  # linecache's entries that no file backs
-    random_states: random_states.States | None
-
-
 def forked(
     function: Function,
     changes: Function | None,
@@ -54,8 +37,8 @@ def forked(
     open_files: files.OpenFiles,
     threads: list[threading.Thread],
 ) -> None:
-    with _never_returning():
-        _guard(ends)
+    with never_returning():
+        guard(ends)
         inherited.disown(threads)
         files.adopt(open_files)
         output.redirect(ends.streams)
@@ -66,40 +49,10 @@ def forked(
             random_states.begin_forked(states)
             return function
 
-        _serve(prepare, ends, states, open_files)
+        serve(prepare, ends, states, open_files)
 
 
-def fresh(descriptor: int) -> None:
-    with _never_returning(), open(descriptor, "rb") as source:
-        source.seek(0)
-        setting: Setting = pickle.load(source)
-        _guard(setting.ends)
-        sys.argv[:] = setting.arguments
-        linecache.cache.update(setting.cells)
-        output.redirect(setting.ends.streams)
-        if setting.has_shell:
-            output.start_shell()
-
-        def prepare() -> Function:
-            if (changes := _received(source, CHANGES)) is not None:
-                changes()
-            function: Function = _received(source, CALL)
-            source.close()
-            gc.freeze()
-            random_states.begin_fresh(setting.random_states)
-            return function
-
-        _serve(prepare, setting.ends, setting.random_states, None)
-
-
-def _received(source: Any, name: str) -> Any:
-    namespace = vars(sys.modules["__main__"])
-    for lost, reason in load(source, namespace).lost.items():
-        raise TypeError(f"With fresh=True, {lost} did not arrive in the new process: {reason}.")
-    return namespace.pop(name)
-
-
-def _guard(ends: Ends) -> None:
+def guard(ends: Ends) -> None:
     linux.mark_as_watched()
     linux.die_with_parent()
     if os.getppid() != ends.caller:
@@ -114,7 +67,7 @@ def _guard(ends: Ends) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def _serve(
+def serve(
     prepare: Callable[[], Function], ends: Ends, states: random_states.States | None, open_files: files.OpenFiles | None
 ) -> None:
     caller, callers_error = ToCaller(ends.channel), sys.exception()
@@ -144,7 +97,7 @@ def _serve(
 
 
 @contextlib.contextmanager
-def _never_returning() -> Iterator[None]:
+def never_returning() -> Iterator[None]:
     try:
         yield
     except BaseException:

@@ -1,7 +1,6 @@
 """The global random states of Python, numpy and torch, which go into a call and come back from it."""
 
 import contextlib
-import importlib.machinery
 import os
 import pickle
 import sys
@@ -36,11 +35,7 @@ def _cuda_states(cuda: Any) -> list[bytes] | None:
 
 
 def _set_cuda_states(cuda: Any, states: list[bytes]) -> None:
-    if cuda.is_initialized() or _is_fresh_child:
-        cuda.set_rng_state_all([_byte_tensor(state) for state in states[: cuda.device_count()]])
-    else:
-        # CUDA must not start here. torch would keep every state for later, and then apply an earlier seed over them.
-        cuda.manual_seed_all(zlib.crc32(b"".join(states)))
+    cuda.set_rng_state_all([_byte_tensor(state) for state in states[: cuda.device_count()]])
 
 
 _GENERATORS = {
@@ -58,7 +53,6 @@ _GENERATORS = {
     "torch.cuda": _Generator(_cuda_states, _set_cuda_states, lambda m, seed: None),  # torch's seed is for both
 }
 _turn = threading.Lock()
-_is_fresh_child = False
 
 
 def _set_numpy_state(module: Any, state: dict[str, Any]) -> None:
@@ -95,9 +89,14 @@ def read() -> States:
     return {name: state for name, module in ready.items() if (state := _GENERATORS[name].get(module)) is not None}
 
 
-def write(states: States) -> None:
+def write(states: States, may_start_cuda: bool = False) -> None:
     for name, state in states.items():
-        if module := sys.modules.get(name):
+        if not (module := sys.modules.get(name)):
+            continue
+        if name == "torch.cuda" and not (may_start_cuda or module.is_initialized()):
+            # Until CUDA starts torch would keep every state that it is given, and then apply an earlier seed over them.
+            module.manual_seed_all(zlib.crc32(b"".join(state)))
+        else:
             _GENERATORS[name].set(module, state)
 
 
@@ -112,30 +111,3 @@ def begin_forked(states: States | None) -> None:
     for name, generator in _GENERATORS.items():
         if module := sys.modules.get(name):
             generator.seed(module, int.from_bytes(os.urandom(4)))
-
-
-def begin_fresh(states: States | None) -> None:
-    """A library that the call imports gets its state then."""
-    global _is_fresh_child
-    _is_fresh_child = True
-    write(states or {})
-    sys.meta_path.insert(0, _SetsOnImport(states or {}))
-
-
-class _SetsOnImport:
-    def __init__(self, states: States) -> None:
-        self._states = states
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._states or name == "torch.cuda":  # that one once all of torch is there
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_set(module: Any) -> None:
-                execute(module)
-                write({key: state for key, state in self._states.items() if key in (name, f"{name}.cuda")})
-
-            spec.loader.exec_module = execute_and_set
-        return spec

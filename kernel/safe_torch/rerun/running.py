@@ -5,10 +5,9 @@ closed. They are made under the lock that forks hold, so that no other copy of t
 """
 
 import contextlib
-import linecache
+import functools
 import math
 import os
-import pickle
 import select
 import signal
 import socket
@@ -17,12 +16,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from safe_torch.base import linux, procfs
 from safe_torch.base.errors import logged
-from safe_torch.base.incident import Incident
+from safe_torch.base.incident import Incident, Memory
+from safe_torch.evidence import memory
 from safe_torch.examine import faults
+from safe_torch.examine.guarded import Watch
 from safe_torch.forking import interpreter
 from safe_torch.forking.child import fork_with_threads
 from safe_torch.forking.deferral import signal_handlers_deferred
@@ -31,24 +31,11 @@ from safe_torch.rerun import files, in_child, outcomes, output, random_states
 from safe_torch.rerun.channel import Finished, FromChild, Started
 from safe_torch.rerun.in_child import Function
 from safe_torch.rerun.outcomes import Raised, Returned
-from safe_torch.variables.save import save
-
-if TYPE_CHECKING:
-    from safe_torch.examine.guarded import Watch
 
 _TICK_SECONDS, _LOOK_SECONDS = 0.05, 0.3
 _PARKING_SECONDS = 0.002  # between looks, once it has begun to fail
 _START_SECONDS = 120.0  # for a fresh child's imports, on top of a timeout
 _CHUNK_BYTES = 1 << 16
-_START_FRESH = """
-def start():
-    import sys
-    del globals()["start"]
-    sys.path[:] = sys.argv[2:]
-    from safe_torch.rerun import in_child
-    in_child.fresh(int(sys.argv[1]))
-start()
-"""
 
 
 def run(
@@ -98,7 +85,7 @@ class _Child:
         self._status: int | None = None
         self._readers: dict[int, Callable[[bytes], object]] = {}  # for each of our ends that is still open
         self._forwarders: dict[int, output.Forwarder] = {}  # by pipe
-        self._dump = bytearray()
+        self._dump, self._resident, self._descendants = bytearray(), 0, list[int]()
         self._finished: Finished | None = None
         self._started: float | None = None
 
@@ -121,16 +108,12 @@ class _Child:
                 os._exit(1)
 
     def start_fresh(self, function: Function, changes: Function | None, states: random_states.States | None) -> None:
+        from safe_torch.rerun import fresh
+
         with ONE_AT_A_TIME, contextlib.ExitStack() as childs_ends:
             ends = self._connect(childs_ends)
             file = childs_ends.enter_context(open(linux.memory_file("call"), "wb"))
-            cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
-            pickle.dump(in_child.Setting(ends, sys.argv, output.shell() is not None, cells, states), file)
-            for name, value in ((in_child.CHANGES, changes), (in_child.CALL, function)):
-                for lost, reason in save({name: value}, file, with_globals=True).lost.items():
-                    raise TypeError(f"With fresh=True, {lost} must be sent to a new process, and cannot be: {reason}.")
-            file.flush()
-            command = [sys.executable, "-c", _START_FRESH, str(file.fileno()), *map(os.fspath, sys.path)]
+            command = fresh.write_order(file, function, changes, ends, states)
             passed = (file.fileno(), ends.channel, ends.dump, ends.outcome, *ends.streams.values())
             with _uninterrupted():
                 process = subprocess.Popen(command, pass_fds=passed)
@@ -158,7 +141,7 @@ class _Child:
 
     def wait(self, timeout: float | None, is_starting: bool) -> Finished | Incident:
         began = flushed = looked = time.monotonic()
-        self._started, watch = None if is_starting else began, None
+        self._started = None if is_starting else began
         while True:
             # With the channel closed it is dying, and with a dump it is about to park.
             is_failing = bool(self._dump) or self._channel.descriptor not in self._readers
@@ -172,16 +155,34 @@ class _Child:
             is_late = now > (began + _START_SECONDS if self._started is None else self._started) + (timeout or math.inf)
             if not (is_failing or is_late or now - looked > _LOOK_SECONDS):
                 continue
-            looked, watch = now, watch or _watch(self._pid)
-            if self._reap(os.WNOHANG):
-                assert self._status is not None
-                self._drain()
-                if self._status == signal.SIGINT:
-                    raise KeyboardInterrupt
-                return watch.ended(self._status, self._dump.decode(errors="replace"))
-            if (has_failed := watch.look()) or is_late:
-                self._drain()
-                return watch.examine(self._dump.decode(errors="replace"), None if has_failed else timeout)
+            looked = now
+            if incident := self._failure(timeout if is_late else None):
+                return incident
+
+    def _failure(self, timeout: float | None) -> Incident | None:
+        """`timeout` is given once it has run out."""
+        watch, groups, kills_before = self._watching
+        if self._reap(os.WNOHANG):
+            assert self._status is not None
+            self._drain()
+            if self._status == signal.SIGINT:
+                raise KeyboardInterrupt
+            incident = watch.ended(self._status, self._dump.decode(errors="replace"))
+            if self._status == signal.SIGKILL and self._resident and kills_before is not None:
+                incident.memory = Memory(self._resident, oom_kills=(memory.oom_kills(groups) or 0) - kills_before)
+            return incident
+        self._resident = memory.resident([self._pid]) or self._resident
+        if (has_failed := watch.look()) or timeout is not None:
+            self._drain()
+            self._descendants = procfs.descendants(self._pid)  # it may end while it is examined
+            return watch.examine(self._dump.decode(errors="replace"), None if has_failed else timeout)
+        return None
+
+    @functools.cached_property
+    def _watching(self) -> tuple[Watch, list[memory.Cgroup], int | None]:
+        """Not needed for a call that is soon over."""
+        groups = memory.cgroups()
+        return Watch(self._pid), groups, memory.oom_kills(groups)
 
     def _read(self, seconds: float) -> None:
         poller = select.poll()
@@ -251,7 +252,7 @@ class _Child:
                 _kill_all(started)
                 self._reap(0)
             else:
-                _kill_all(self._writers_of_errors())
+                _kill_all([*self._descendants, *self._writers_of_errors()])
             self._pid = 0
         self._drain()
 
@@ -268,12 +269,6 @@ class _Child:
 
     def last_words(self) -> list[str]:
         return self._forwarders[self._errors].last_lines()
-
-
-def _watch(pid: int) -> "Watch":
-    from safe_torch.examine.guarded import Watch  # not needed for a call that is soon over
-
-    return Watch(pid)
 
 
 def _kill_all(pids: list[int]) -> None:
