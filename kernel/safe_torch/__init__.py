@@ -82,6 +82,7 @@ def isolated(function: Any = ..., *, timeout: float | None = None, fresh: bool =
 
     @functools.wraps(function, updated=())
     def call_isolated(*arguments: Any, **keywords: Any) -> Any:
+        __tracebackhide__ = True
         call = importlib.import_module("safe_torch.rerun.isolation").call
         return call(functools.partial(function, *arguments, **keywords), timeout and float(timeout), fresh)
 

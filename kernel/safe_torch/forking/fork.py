@@ -28,7 +28,8 @@ _MOST_SECONDS, _TRIES_OF_A_SLOW_FORK = 3.0, 2  # no further attempt begins after
 _LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
 _Result = TypeVar("_Result")
 
-ONE_AT_A_TIME: Any = threading.RLock()  # two threads that paused each other would both wait
+# Two threads that paused each other would both wait. Fork hooks run under it, so take it before any other lock.
+ONE_AT_A_TIME: Any = threading.RLock()
 
 
 def _free_the_lock() -> None:

@@ -139,6 +139,8 @@ def relay_displays(caller: ToCaller) -> None:
     def publish_msg(
         comm: Any, msg_type: str, data: Any = None, metadata: Any = None, buffers: Any = None, **rest: Any
     ) -> None:
+        if getattr(comm, "kernel", True) is None:  # ipywidgets sends nothing through one that has none
+            comm.kernel = found.kernel
         if caller.is_ours:
             keywords = {"data": data, "metadata": metadata, "buffers": [bytes(each) for each in buffers or ()]}
             caller.send(CommMessage(comm.comm_id, msg_type, keywords | rest))

@@ -92,11 +92,11 @@ class _Child:
     def start_forked(
         self, function: Function, changes: Function | None, states: random_states.States | None, held: files.OpenFiles
     ) -> None:
-        caller = os.getpid()
+        in_the_child: list[bool] = []  # not by the process id, which a rollback changes under a thread
         try:
             with ONE_AT_A_TIME, _uninterrupted(), contextlib.ExitStack() as childs_ends:
                 ends, threads = self._connect(childs_ends), interpreter.python_threads()
-                self._pid = fork_with_threads()
+                self._pid = fork_with_threads(prepare=lambda: in_the_child.append(True))
                 if self._pid == 0:
                     childs_ends.pop_all()
             if self._pid == 0:
@@ -104,7 +104,7 @@ class _Child:
                     os.close(descriptor)
                 in_child.forked(function, changes, ends, states, held, threads)
         finally:
-            if os.getpid() != caller:  # Stop came before the child was ready for it
+            if in_the_child:  # Stop came before the child was ready for it
                 os._exit(1)
 
     def start_fresh(self, function: Function, changes: Function | None, states: random_states.States | None) -> None:
