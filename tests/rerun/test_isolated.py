@@ -1,5 +1,6 @@
 """`isolated` with no kernel: the test's own process is the caller."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
@@ -23,7 +24,7 @@ import numpy as np
 import psutil
 import pytest
 
-from driver import eventually, is_alive
+from driver import eventually, hiding_signal_masks, is_alive
 from safe_torch import Failure, isolated
 from safe_torch.rerun.running import run
 
@@ -36,9 +37,10 @@ def failure_of(function, **options):
     return caught.value
 
 
-def script(folder, source):
+def script(folder, source, **environment):
     (folder / "job.py").write_text(source)
-    return subprocess.run([sys.executable, "job.py"], cwd=folder, capture_output=True, text=True, timeout=120)
+    options = {"cwd": folder, "env": os.environ | environment, "timeout": 120}
+    return subprocess.run([sys.executable, "job.py"], capture_output=True, text=True, **options)
 
 
 def test_the_result_comes_back_with_its_links_and_classes_and_changes_do_not():
@@ -120,6 +122,8 @@ def test_an_exception_keeps_its_type_traceback_and_cause():
         shown = "".join(traceback.format_exception(caught.value))
         assert 'return {}["header"]' in shown and "direct cause" in shown and ", in parse" in shown
         assert getattr(caught.value, "handle", None) == (7 if handle == 7 else None)
+    with pytest.raises(TypeError, match="async"):
+        isolated(asyncio.sleep)(0)
     with pytest.raises(SystemExit):
         isolated(sys.exit)(2)
     with pytest.raises(TypeError, match=r"result cannot come back.*generator"):
@@ -187,6 +191,10 @@ def test_files_are_flushed_read_and_refused_without_harm(tmp_path):
     assert (tmp_path / "new").read_text() == "unclosed"
     with open(tmp_path / "new", "rb", buffering=0) as reader:
         assert (reader.read(2), isolated(reader.read)(), reader.read()) == (b"un", b"closed", b"closed")
+    libc.fopen.restype = ctypes.c_void_p
+    stream = ctypes.c_void_p(libc.fopen(bytes(tmp_path / "c"), b"w"))
+    libc.fputs(b"before ", stream), isolated(libc.fputs)(b"inside ", stream), libc.fputs(b"after", stream)
+    assert libc.fclose(stream) == 0 and (tmp_path / "c").read_text() == "before inside after"
     with gzip.open(tmp_path / "rows.gz", "wt") as rows:
         rows.write("before")
         with pytest.raises(OSError, match="compressed file"):
@@ -285,6 +293,23 @@ def test_a_fresh_child_gets_what_it_needs_and_a_script_shows_an_uncaught_report(
     result = script(tmp_path, FRESH)
     assert result.stdout.startswith("before\ntraining 1\ntraining 1\nWith fresh=True, `unused`"), result.stderr
     assert all(word in result.stderr for word in ("safe_torch.Failure", "SIGSEGV", "job.py, line 16", "Cause"))
+
+
+WITH_LITTLE_HELP = """
+import ctypes, threading, time, numpy as np, safe_torch
+from safe_torch.forking import machine
+machine.platform = type("Other", (), {"machine": lambda: "riscv64"})
+threading.Thread(target=time.sleep, args=[99], daemon=True).start(); a = np.ones((300, 300)); a @ a
+print(safe_torch.isolated(lambda: (a @ a)[0, 0])())
+for function, timeout in ((lambda: ctypes.string_at(0), None), (lambda: time.sleep(99), 0.2)):
+    try: safe_torch.isolated(function, timeout=timeout)()
+    except safe_torch.Failure as failure: print(failure.name, "string_at" in failure.report)
+"""
+
+
+def test_it_works_where_threads_cannot_be_paused_nor_a_crash_parked(tmp_path):
+    result = script(tmp_path, WITH_LITTLE_HELP, **hiding_signal_masks(tmp_path))
+    assert result.stdout == "300.0\nNativeCrash True\nTimeout False\n", result.stderr
 
 
 TORCH = """

@@ -170,11 +170,8 @@ def _hook_lists() -> list[list[Callable[[], object]]]:
     """Python shows them to nobody but the collector."""
     marks = (functools.partial(int), functools.partial(int))
     os.register_at_fork(before=marks[0], after_in_parent=marks[1])
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    lists = [each for each in gc.get_referrers(*marks) if type(each) is list]
-    if was_frozen:
-        gc.freeze()
+    with interpreter.frozen_objects_listed():
+        lists = [each for each in gc.get_referrers(*marks) if type(each) is list]
     return [next(each for each in lists if mark in each) for mark in marks]
 
 

@@ -1,11 +1,13 @@
 """Python's own records of its threads, in a copy whose threads have new ids or none."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from types import FrameType
 from typing import Any
 
@@ -89,6 +91,18 @@ def become_forked_child() -> None:
         others.add(state)
     unlist(others - {ours})
     ctypes.pythonapi.PyOS_AfterFork_Child()
+
+
+@contextlib.contextmanager
+def frozen_objects_listed() -> Iterator[None]:
+    """The collector does not list what `gc.freeze` has put aside."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    try:
+        yield
+    finally:
+        if was_frozen:
+            gc.freeze()
 
 
 def stack_of(thread: threading.Thread, innermost: Mapping[int, FrameType]) -> list[FrameType]:

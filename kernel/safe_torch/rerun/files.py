@@ -5,6 +5,7 @@ the child drops whatever another thread has buffered since, and flushes when it 
 """
 
 import contextlib
+import ctypes
 import fcntl
 import functools
 import gc
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from safe_torch.base import linux, procfs
+from safe_torch.forking.interpreter import frozen_objects_listed
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
 # Their writers keep state that the caller would go on from, over what the child wrote. With the method that writes:
@@ -29,6 +31,7 @@ _ARCHIVES = {
     ("zipfile", "ZipFile"): "_writecheck",
     ("tarfile", "TarFile"): "addfile",
 }
+_WRITTEN_FROM, _WRITTEN_TO, _NEXT_STREAM, _MOST_STREAMS = 4, 5, 13, 64  # words of a FILE
 _Key = tuple[int, int, int]  # a descriptor and its inode
 
 # Finding file objects takes a look at every object. That is done again only when a descriptor or an object changes.
@@ -45,9 +48,10 @@ class OpenFiles:
 def flush_before_fork() -> OpenFiles:
     global _searched_for, _writers
     writable, read_only = _descriptors()
-    writers = [each for reference in _writers if (each := reference()) is not None and not _is_closed(each)]
+    writers = _known_writers()
     if len(writers) < len(_writers) or not writable <= _searched_for:
-        writers = list({id(each): each for each in (*writers, *_writers_in_the_heap())}.values())
+        with frozen_objects_listed():
+            writers = _writers_in_the_heap()
         _searched_for, _writers = writable, list(map(weakref.ref, writers))
     with contextlib.suppress(OSError):  # its owner will meet this at its next flush
         _flush(writers)
@@ -69,9 +73,13 @@ def adopt(files: OpenFiles) -> None:
         _give_own_position(key)
 
 
-def flush_at_end(files: OpenFiles | None) -> None:
+def flush_at_end() -> None:
     """In the child, where the collector lists only the objects that the call made."""
-    _flush([*(files.writers if files else ()), *_writers_in_the_heap()])
+    _flush([*_known_writers(), *_writers_in_the_heap()])
+
+
+def _known_writers() -> list[Any]:
+    return [each for reference in _writers if (each := reference()) is not None and not _is_closed(each)]
 
 
 def _descriptors() -> tuple[set[_Key], list[_Key]]:
@@ -147,9 +155,26 @@ def _flush(writers: Iterable[Any]) -> None:
             errors.append(error)
         except ValueError:  # a thread has just closed it
             pass
-    linux.libc.fflush(None)
+    if _c_streams_hold_output():
+        linux.libc.fflush(None)
     if errors:
         raise errors[0]
+
+
+def _c_streams_hold_output() -> bool:
+    """`fflush(NULL)` waits for any thread that is reading a stream, so it is not called for nothing."""
+    try:
+        stream = ctypes.c_size_t.in_dll(linux.libc, "_IO_list_all").value
+    except ValueError:  # not glibc
+        return True
+    for _ in range(_MOST_STREAMS):
+        if not stream:
+            return False
+        fields = procfs.words(os.getpid(), stream, _NEXT_STREAM + 1)  # safely: another thread may be closing it
+        if len(fields) <= _NEXT_STREAM or fields[_WRITTEN_TO] > fields[_WRITTEN_FROM]:
+            break
+        stream = fields[_NEXT_STREAM]
+    return True
 
 
 def _drop_pending_text(text: Any) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib.machinery
 import io
 import linecache
@@ -80,7 +79,7 @@ def main(descriptor: int) -> None:
         output.redirect(caller.ends.streams)
         if caller.has_shell:
             output.start_shell()
-        in_child.serve(functools.partial(_prepare, caller, source), caller.ends, caller.random_states, None)
+        in_child.serve(functools.partial(_prepare, caller, source), caller.ends, caller.random_states, is_fresh=True)
 
 
 def _prepare(caller: _Caller, source: io.BufferedReader) -> Function:
@@ -88,7 +87,6 @@ def _prepare(caller: _Caller, source: io.BufferedReader) -> Function:
         changes()
     function: Function = _received(source, _CALL)
     source.close()
-    gc.freeze()
     _when_imported("torch", functools.partial(_set_torch_settings, caller.torch_settings))
     for package in ("random", "numpy.random", "torch"):
         states = {name: state for name, state in (caller.random_states or {}).items() if name.startswith(package)}

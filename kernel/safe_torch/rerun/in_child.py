@@ -1,6 +1,7 @@
 """The life of a guarded child. Its caller kills it: nothing unwinds into the caller's code."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from safe_torch.base import linux
+from safe_torch.base import linux, procfs
 from safe_torch.examine import faults
 from safe_torch.rerun import files, inherited, outcomes, output, random_states
 from safe_torch.rerun.channel import Finished, Started, ToCaller
@@ -49,7 +50,7 @@ def forked(
             random_states.begin_forked(states)
             return function
 
-        serve(prepare, ends, states, open_files)
+        serve(prepare, ends, states, is_fresh=False)
 
 
 def guard(ends: Ends) -> None:
@@ -61,22 +62,23 @@ def guard(ends: Ends) -> None:
     linux.set_oom_score_adjustment(_FIRST_TO_BE_KILLED)
     for descriptor in (ends.channel, ends.dump, ends.outcome):
         os.set_inheritable(descriptor, False)
-    faults.arm_guarded(ends.dump)
+    if procfs.shows_signal_masks():
+        faults.arm_guarded(ends.dump)
+    else:  # nobody would see that it has parked
+        faulthandler.enable(ends.dump)
     # Stop goes to the whole group. It ends the call even in native code, and even if the caller is not the main thread.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def serve(
-    prepare: Callable[[], Function], ends: Ends, states: random_states.States | None, open_files: files.OpenFiles | None
-) -> None:
+def serve(prepare: Callable[[], Function], ends: Ends, states: random_states.States | None, is_fresh: bool) -> None:
     caller, callers_error = ToCaller(ends.channel), sys.exception()
     output.relay_displays(caller)
     figures = output.open_figures()
     outcome: Returned | Raised
     try:
         function = prepare()
-        if open_files is None:  # a fresh child's start is not the call's time
+        if is_fresh:  # its start is not the call's time
             caller.send(Started())
         outcome = Returned(function())
     except BaseException as error:
@@ -87,7 +89,7 @@ def serve(
     try:
         output.show_figures(besides=figures)
         inherited.wait_for_threads()
-        files.flush_at_end(open_files)
+        files.flush_at_end()
     except Exception as error:  # the disk is full, say
         outcome = outcome if isinstance(outcome, Raised) else Raised(error)
     with open(ends.outcome, "wb") as file:

@@ -1,6 +1,7 @@
 """One call of `safe_torch.isolated`: turns what `run` found into a result or an exception."""
 
 import functools
+import inspect
 import re
 import warnings
 from typing import Any
@@ -20,6 +21,8 @@ _USE_FRESH = (
 
 def call(function: functools.partial[Any], timeout: float | None, fresh: bool) -> Any:
     __tracebackhide__ = True
+    if inspect.iscoroutinefunction(function):
+        raise TypeError("An async function cannot be isolated. Isolate a plain one that runs it with asyncio.run.")
     is_gpu_barred = not fresh and has_started_gpu()
     outcome = run(function, timeout=timeout, fresh=fresh)
     if isinstance(outcome, Returned):

@@ -7,6 +7,7 @@ The caller itself writes and publishes them, on the calling thread. So they reac
 import builtins
 import codecs
 import contextlib
+import ctypes
 import functools
 import io
 import os
@@ -14,10 +15,12 @@ import sys
 import threading
 from typing import Any, NoReturn
 
+from safe_torch.base.linux import libc
 from safe_torch.rerun.channel import CommMessage, Shown, ToCaller
 
 STREAMS = {1: "stdout", 2: "stderr"}
 _TAIL_BYTES, _LAST_LINES = 8192, 20
+_UNBUFFERED = 2
 
 
 def shell() -> Any:
@@ -90,6 +93,8 @@ def redirect(pipes: dict[int, int]) -> None:
             vars(stream).update(write=functools.partial(_write_text, number), flush=lambda: None)
         else:
             setattr(sys, name, open(number, "w", 1, "utf-8", "replace", closefd=False))  # noqa: SIM115
+    with contextlib.suppress(ValueError):  # C holds back what it prints to a pipe; macOS has another name for this
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _UNBUFFERED, ctypes.c_size_t(0))
     _give_bars_their_own_lock()
 
 

@@ -45,7 +45,8 @@ def run(
 
     An incident comes diagnosed, and with no secret masked. Stop raises KeyboardInterrupt.
     """
-    faults.prepare()
+    if procfs.shows_signal_masks():
+        faults.prepare()
     open_files = files.flush_before_fork()
     with random_states.lent() as states, contextlib.ExitStack() as cleanup:
         child = _Child(cleanup)
