@@ -303,7 +303,7 @@ threading.Thread(target=time.sleep, args=[99], daemon=True).start(); a = np.ones
 print(safe_torch.isolated(lambda: (a @ a)[0, 0])())
 for function, timeout in ((lambda: ctypes.string_at(0), None), (lambda: time.sleep(99), 0.2)):
     try: safe_torch.isolated(function, timeout=timeout)()
-    except safe_torch.Failure as failure: print(failure.name, "string_at" in failure.report)
+    except safe_torch.Failure as failure: print(failure.name, "SIGSEGV" in failure.report)
 """
 
 
