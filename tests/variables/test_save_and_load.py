@@ -14,7 +14,7 @@ import pytest
 from safe_torch.variables import class_identity
 from safe_torch.variables.load import CutShort, load
 from safe_torch.variables.save import save
-from safe_torch.variables.steps import MANY, Step
+from safe_torch.variables.steps import MANY, WALK, Step
 
 
 def notebook(code=""):
@@ -138,6 +138,22 @@ def test_very_many_variables_keep_their_order_and_links_round_one_that_fails():
     losses = load(saved(here)[0], there := notebook(), reuse_classes=False, skip={MANY: "it crashed"})
     assert list(losses.lost) == ["v1200"] and there["v3400"] is there["v1100"]
     assert list(there.items())[-3499:] == [item for item in here.items() if item[0][0] == "v" and item[0] != "v1200"]
+
+
+def test_a_crash_while_looking_for_shared_memory_is_not_blamed_on_the_variable_under_way():
+    here = notebook("import ctypes, numpy; borrowed = numpy.ctypeslib.as_array((ctypes.c_int * 2)(1, 2))")
+    stream, written = io.BytesIO(), {}
+    save(
+        {"a": here["borrowed"]},
+        stream,
+        progress=lambda step, size: written.update({len(written): (step, stream.tell())}),
+    )
+    end = next(position for step, position in written.values() if step == WALK) + 10
+    with pytest.raises(CutShort) as caught:
+        load(io.BytesIO(stream.getvalue()[:end]), notebook())
+    assert caught.value.step == WALK
+    losses = load(saved(here, "borrowed", skip={WALK: "it crashed"})[0], there := notebook())
+    assert there["borrowed"].tolist() == [1, 2] and "may now be apart" in losses.notes[0]
 
 
 def test_a_sink_that_fails_is_not_blamed_on_a_variable():

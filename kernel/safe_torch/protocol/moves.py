@@ -12,7 +12,7 @@ from safe_torch.protocol.tagged import Tagged
 class Step(msgspec.Struct, frozen=True):
     """Of a move."""
 
-    kind: Literal["", "setting", "import", "survey", "state", "variable", "many"]
+    kind: Literal["", "setting", "import", "survey", "state", "variable", "many", "walk"]
     name: str
 
 

@@ -21,7 +21,7 @@ from safe_torch.variables.memory import memory_of
 from safe_torch.variables.packing import stand_ins
 from safe_torch.variables.reasons import error_in_words, reason_for
 from safe_torch.variables.salvage import Salvage, framed
-from safe_torch.variables.steps import BETWEEN_STEPS, MANY, Kind, Report, Skip, Step, StepReporter, variable_name
+from safe_torch.variables.steps import BETWEEN_STEPS, MANY, WALK, Kind, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables.stream import RECIPE_SIZE, Reader, Record, Source, loads, to_text
 from safe_torch.variables.unpacking import OnDevice, Unpacking
 
@@ -146,7 +146,7 @@ class Loader:
                     self._next_item(*header)
             notes = to_text(self._reader.read(header[1]))
         except (EOFError, ConnectionError, TimeoutError) as error:
-            raise CutShort(self._saver_step) from error
+            raise CutShort(WALK if self._reader.is_saver_walking else self._saver_step) from error
         self._retry_waiting()
         self._progress.work_on(BETWEEN_STEPS)
         return notes.split("\n") if notes else []

@@ -114,6 +114,10 @@ def _owns_memory(owner: Any) -> bool:
     return isinstance(owner, _BUFFERS)
 
 
+def may_hold_memory(value: Any) -> bool:
+    return issubclass(type(value), _BUFFERS) or is_a(value, "numpy", "ndarray") or is_a(value, "torch", "Tensor")
+
+
 def _span_of(value: Any) -> _Span | None:
     try:
         if issubclass(type(value), _BUFFERS) or is_a(value, "numpy", "ndarray"):

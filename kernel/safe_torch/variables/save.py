@@ -25,8 +25,8 @@ from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.packing import Packing, Peer, stand_ins
 from safe_torch.variables.pickler import VariablePickler
 from safe_torch.variables.reasons import reason_for
-from safe_torch.variables.regions import Regions
-from safe_torch.variables.steps import BETWEEN_STEPS, MANY, Report, Skip, Step, StepReporter, variable_name
+from safe_torch.variables.regions import Regions, may_hold_memory
+from safe_torch.variables.steps import BETWEEN_STEPS, MANY, WALK, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables.stream import Outbox, Recipe, Record, Sink, Writer, to_bytes
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 _RECURSION_LIMIT = 10_000
 _BATCH, _LARGEST_PLAIN = 1000, 100
 _ATOMS = frozenset(map(id, (bool, bytes, float, int, str, type(None))))
+_NO_WALK = "A damaged variable hid who shares memory, so arrays and tensors made from one another may now be apart."
 _REHEARSED_BYTES = 1 << 16
 _CHEAP_MEMO_BYTES = 1 << 20  # of pickles
 _FREE_REHEARSAL_SECONDS = 0.1
@@ -124,15 +125,14 @@ class Saver:
     ) -> None:
         """`other_values` gives what further items will hold, since that may share memory with the variables."""
         self.items = 0
+        self._other_values = other_values
         self.lost: dict[str, str] = {}
         self._writer, self._progress, self._values = writer, writer.progress, values
-        regions = Regions(
-            lambda: (found.item for found in objects.walk({**other_values(), **values}, **self._walk_options))
-        )
+        regions = Regions(self._everything)
         devices = copies.devices if copies else current_devices()
         self.packing = Packing(namespace, Outbox(writer), regions, self._progress.tick, peer, devices, copies)
         self.packing.class_variables = {id(value) for value in values.values() if issubclass(type(value), type)}
-        self._walk_options: dict[str, Any] = {"skip": [namespace], "tick": self._progress.tick}
+        self._has_missed_the_walk = False
         self._remarks: defaultdict[str, list[tuple[Step, Any]]] = defaultdict(list)
         self._rehearsal_seconds = _FREE_REHEARSAL_SECONDS
         self.share([])
@@ -196,22 +196,40 @@ class Saver:
         return self._failure_of(_RehearsalPickler(packing, stand_ins(packing.namespace, packing)), value)
 
     def notes(self, not_loaded: Collection[str] = ()) -> list[str]:
-        self._progress.work_on(BETWEEN_STEPS)
         lost = {*self.lost, *not_loaded}
         kept = {key: value for key, value in self._values.items() if self._remarks and variable_name(key) not in lost}
         notes = []
         for sentence, remarks in self._remarks.items():
             # An object is pickled once, but the remark holds for every variable that shares it.
-            sharers = objects.holders(kept, [subject for _, subject in remarks], **self._walk_options)
+            sharers = self._walking(objects.holders, kept, [subject for _, subject in remarks])
             first = (step.name if step.kind == "variable" else f"state inside {step.name}" for step, _ in remarks)
             if names := [name for name in dict.fromkeys([*map(variable_name, sharers), *first]) if name not in lost]:
                 notes.append(sentence.format(listed(names, most=50)))
+        if self._has_missed_the_walk:
+            notes.append(_NO_WALK)
         return notes
 
     def finish(self, notes: Sequence[str] = ()) -> None:
         self._progress.work_on(BETWEEN_STEPS)
         self._writer.write(Record.DONE, to_bytes("\n".join(notes)))
         self._writer.flush()
+
+    def _everything(self) -> list[Any]:
+        self._has_missed_the_walk = WALK in self._progress.skip
+        return self._walking(_holders_of_memory, {**self._other_values(), **self._values})
+
+    def _walking(self, walk: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+        """As a step of its own, or the variable under way would be blamed for another."""
+        if WALK in self._progress.skip:
+            return []
+        before = self._progress.step
+        self._progress.work_on(WALK)
+        self._writer.write(Record.WALKING, b"1")
+        self._writer.flush()
+        found = walk(*arguments, skip=[self.packing.namespace], tick=self._progress.tick)
+        self._writer.write(Record.WALKING)
+        self._progress.work_on(before)
+        return found
 
     def _early_failure(self, item: Any) -> str:
         """Cutting back a large memo is slow, so rehearsals may take about as long as that has taken so far."""
@@ -251,6 +269,10 @@ class Saver:
 
     def _start_from(self, known: list[Any]) -> None:
         self._pickler, self._last_known = VariablePickler(self.packing, known), known[-1]
+
+
+def _holders_of_memory(roots: Mapping[Any, Any], **options: Any) -> list[Any]:
+    return [found.item for found in objects.walk(roots, **options) if may_hold_memory(found.item)]
 
 
 def _is_plain(value: Any) -> bool:

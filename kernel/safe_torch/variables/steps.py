@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from safe_torch.base.words import plain
 
-Kind = Literal["", "setting", "import", "survey", "state", "variable", "many"]
+Kind = Literal["", "setting", "import", "survey", "state", "variable", "many", "walk"]
 
 _MOST_VARIABLES_REPORTED = 1000
 _REPORT_BYTES = 32 << 20
@@ -23,6 +23,8 @@ class Step(NamedTuple):
 
 BETWEEN_STEPS = Step("")
 SURVEY = Step("survey")
+# Going through all that the variables hold runs none of their code, but a damaged one can crash it all the same.
+WALK = Step("walk")
 # Stands for every variable after the first thousand, since a report costs more than a small variable does. To skip it
 # is to have each of them reported after all.
 MANY = Step("many")

@@ -40,6 +40,7 @@ class Record(enum.IntEnum):
     MANY = 7  # from here on BEGIN is not flushed, so it does not tell where a saver died
     DONE = 8  # the notes, one a line
     MESSAGE = 9  # between items, for the program round the save. A file has none.
+    WALKING = 10  # anywhere: with a byte if the saver begins the step WALK, and empty once that is over
 
 
 class Sink(Protocol):
@@ -101,14 +102,17 @@ class Reader:
 
     def __init__(self, source: Source, progress: StepReporter) -> None:
         self.progress = progress
+        self.is_saver_walking = False
         self._source = source
 
     def header(self) -> tuple[int, int]:
         """The next record's kind, and the size of what follows."""
-        data = self._source.read(_HEADER.size)
-        if len(data) < _HEADER.size:
-            raise EOFError
-        return _HEADER.unpack(data)
+        while len(data := self._source.read(_HEADER.size)) == _HEADER.size:
+            record, size = _HEADER.unpack(data)
+            if record != Record.WALKING:
+                return record, size
+            self.is_saver_walking = bool(self.read(size))
+        raise EOFError
 
     def read(self, size: int) -> bytes:
         data = self._source.read(size)

@@ -12,7 +12,7 @@ from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
 _LONGEST_IMPORT = 40  # times the timeout
 _NO_STEP = Step("", "")
-_DOING = {"import": "importing it", "survey": "looking through the modules"}
+_DOING = {"import": "importing it", "survey": "looking through the modules", "walk": "looking through the variables"}
 
 
 class StepFailed(ProcessFailed):

@@ -19,7 +19,7 @@ from safe_torch.protocol.files import Children
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.variables.gpu.fetching import Fetched
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.steps import Step, variable_name
+from safe_torch.variables.steps import WALK, Step, variable_name
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import restoring
 from safe_torch.worker.kernel import internals
@@ -64,7 +64,11 @@ class Sender:
 
     def send(self, notes: Sequence[str] = ()) -> NoReturn:
         with ending_on_failure(self.link):
-            self._notes += losses.memory_notes(describe.variables_of(self.shell), self._memory, self.order.is_current)
+            if WALK not in self._skipped:
+                _progress_to(self.link)(WALK, 0)
+                self._notes += losses.memory_notes(
+                    describe.variables_of(self.shell), self._memory, self.order.is_current
+                )
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
