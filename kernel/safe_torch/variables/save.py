@@ -228,7 +228,7 @@ class Saver:
         self._writer.flush()
         found = walk(*arguments, skip=[self.packing.namespace], tick=self._progress.tick)
         self._writer.write(Record.WALKING)
-        self._progress.work_on(before)
+        self._progress.go_back_to(before)
         return found
 
     def _early_failure(self, item: Any) -> str:

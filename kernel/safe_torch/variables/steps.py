@@ -55,6 +55,11 @@ class StepReporter:
         self._say()
         return True
 
+    def go_back_to(self, step: Step) -> None:
+        """To one that another interrupted."""
+        self.step = step
+        self._say()
+
     def tick(self, size: int = 0) -> None:
         self._bytes += size
         is_due = time.monotonic() - self._reported_at > _REPORT_SECONDS

@@ -50,4 +50,4 @@ class Unpacking:
         try:
             do_import(name)
         finally:
-            self.progress.work_on(before)
+            self.progress.go_back_to(before)

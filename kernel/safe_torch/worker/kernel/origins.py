@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from safe_torch.variables import class_identity
+from safe_torch.worker.kernel.internals import namespace_without_history
 
 
 class Origins:
@@ -19,7 +20,7 @@ class Origins:
     def note_cell(self) -> None:
         self.pid = os.getpid()
         before, cell = self._identities, self._shell.execution_count - 1
-        self._identities = {name: id(value) for name, value in list(self._shell.user_ns.items())}
+        self._identities = {name: id(value) for name, value in namespace_without_history(self._shell).items()}
         for name, _ in self._identities.items() - before.items():
             if isinstance(name, str):
                 self.cells[name] = cell
@@ -30,7 +31,11 @@ class Origins:
     def cells_now(self) -> dict[str, int]:
         """With what the running cell has bound so far."""
         running = len(self._shell.history_manager.input_hist_raw) - 1
-        rebound = (name for name, value in list(self._shell.user_ns.items()) if self._identities.get(name) != id(value))
+        rebound = (
+            name
+            for name, value in namespace_without_history(self._shell).items()
+            if self._identities.get(name) != id(value)
+        )
         return self.cells | dict.fromkeys(rebound, running)
 
     def inherit(self, cells: dict[str, int], lineage: str) -> None:
