@@ -86,12 +86,7 @@ def test_a_rescue_runs_no_more_of_the_cell_and_leaves_its_frames(nb):
     )
     assert "where it called checkpoint()" in nb.ok("%safe rescue").state
     assert nb.value("log") == "[]"
-    debugging = nb.send("%debug")
-    for command in ("p losses", "q"):
-        assert nb.wait_until(lambda: debugging.prompt is not None)
-        debugging.prompt = None
-        nb.client.input(command)
-    assert "[1, 2]" in nb.wait(debugging).text("stream").rpartition("work")[2]
+    assert "[1, 2]" in nb.converse("%debug", "p losses", "q").text("stream").rpartition("work")[2]
 
 
 def test_between_statements_it_says_which_comes_next(nb):

@@ -45,6 +45,7 @@ def progress_at(source):
         ("n in (k * k for k in range(9))", "n == 9", "n = 9", "the next item"),
         ("key in {'a': 1}", "key", "the item in `key`", "the next item"),
         ("n in __import__('tqdm').tqdm(range(0, 9, 2), file=__import__('io').StringIO())", "n == 4", "n = 4", "n = 6"),
+        ("n in __import__('tqdm.notebook').notebook.trange(9, display=False)", "n == 4", "n = 4", "n = 5"),
     ],
 )
 @pytest.mark.parametrize("wrapping", ["{}", "def run():\n    kept = lambda: kept\n    {}\nrun()"], ids=["cell", "def"])

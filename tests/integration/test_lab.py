@@ -73,7 +73,7 @@ def test_the_story_at_the_top_of_the_tour(lab):
     lab.page.set_viewport_size({"width": 1366, "height": 2000})
     lab.run(tour["labels"])
     crashed = lab.run(tour["crash"])
-    for words in ("NativeCrash", "libtorch_cpu.so", "i = 431", "img_431.png", "Cause", "Try:", "%safe rescue done"):
+    for words in ("NativeCrash", "libtorch_cpu.so", "i = 431", "img_431.png", "Cause", "Try:", "%safe rescue vectors"):
         expect(output(crashed)).to_contain_text(words)
     lab.run(tour["by-name"])
     rest = lab.run(tour["the-rest"])
@@ -154,6 +154,18 @@ def test_after_a_reload_the_offer_is_in_the_cell_that_waits(lab):
     lab.press_stop()
     expect(output(waiting)).to_contain_text(re.compile("ForcedStop.*State:", re.DOTALL))
     expect(output(waiting)).not_to_contain_text("Press Stop again")
+    assert_carries_on(lab)
+
+
+def test_after_a_reload_stop_forces_with_no_cell_run(lab):
+    lab.start(f"{STICK}stick()")
+    wait_until_stuck(lab)
+    lab.reload()
+    reports = lab.server.root.parent / "data/safe-torch/reports"
+    earlier = set(reports.glob("*.json"))
+    assert any(lab.press_stop() or eventually(lambda: set(reports.glob("*.json")) - earlier, 3) for _ in range(20))
+    lab.wait_for_kernel()
+    expect(output(lab.run("pass"))).to_contain_text(re.compile("ForcedStop.*line 7.*State", re.DOTALL))
     assert_carries_on(lab)
 
 

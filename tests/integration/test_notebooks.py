@@ -18,19 +18,10 @@ def execute(nb, cell):
     """A cell that batch runs skip is one that waits for the user."""
     tags = cell.metadata.get("tags", [])
     if cell.source == "%debug":
-        return debug(nb, "p label", "q")
+        return nb.converse(cell.source, "p label", "q")
     result = run_and_force(nb, cell.source) if "skip-execution" in tags else nb.run(cell.source, 120)
     assert (result.reply["status"] == "error") == ("raises-exception" in tags), f"{cell.id}:\n{result.shown}"
     return result
-
-
-def debug(nb, *commands):
-    result = nb.send("%debug")
-    for command in commands:
-        assert nb.wait_until(lambda: result.prompt is not None)
-        result.prompt = None
-        nb.client.input(command)
-    return nb.wait(result)
 
 
 def run_and_force(nb, code):

@@ -117,7 +117,7 @@ def _position(iterator: Any, names: tuple[str, ...]) -> Position | None:
     if kind is GeneratorType and iterator.gi_frame and iterator.gi_frame.f_globals.get("__package__") == "tqdm":
         # A progress bar passes each item straight on, so its own loop's iterator tells.
         inner = _open_loops(iterator.gi_frame)
-        return _position(inner[0][1], names) if inner else None
+        return _position(inner[0][1] if inner else iterator.gi_yieldfrom, names)
     return None
 
 
