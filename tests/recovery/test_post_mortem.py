@@ -95,7 +95,7 @@ def test_everything_is_rescued_at_the_crash_and_locals_stay_in_reach(nb):
     nb.ok("%safe rescue mine")
     assert nb.value("len(done), mine") == "(3, [7])"
     nb.ok("%safe rescue --at-crash")
-    assert nb.value("len(done)") == "9"
+    assert nb.value("len(done)") == "9" and "work" in nb.ok("%tb").shown
 
 
 def test_the_offer_outlasts_healthy_cells_until_a_newer_failure(nb):

@@ -171,6 +171,7 @@ class RescueOffer:
         kept.is_used = True
         _take_out_of_report(kept)
         if not isinstance(point, InsideCell):
+            self._newest_error = kept.incident
             return [
                 f"your variables are as they were {self.as_of(snapshot)}, in a fresh process.",
                 *self.warnings(snapshot),
