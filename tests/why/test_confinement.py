@@ -82,7 +82,9 @@ def test_nothing_gets_out(tmp_path, monkeypatch, version, has_view):
     monkeypatch.chdir(home)
     with contextlib.ExitStack() as stack:
         kinds = (socket.SOCK_STREAM, socket.SOCK_DGRAM)
-        servers = [stack.enter_context(socket.socket(f, kind)) for f in (socket.AF_INET, socket.AF_UNIX) for kind in kinds]
+        servers = [
+            stack.enter_context(socket.socket(f, kind)) for f in (socket.AF_INET, socket.AF_UNIX) for kind in kinds
+        ]
         for server, address in zip(servers, [("127.0.0.1", 0), ("127.0.0.1", 0), "server", "inbox"], strict=True):
             server.bind(address)
             server.setblocking(False)

@@ -7,13 +7,13 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, MappingProxyType
 from typing import Any
 
-from safe_torch.base import patterns
-from safe_torch.base.incident import Incident
+from safe_torch.base import patterns, procfs
+from safe_torch.base.incident import Frame, Incident, Thread
 from safe_torch.forking.interpreter import is_users_code
 from safe_torch.rerun.experiments import statements
 
@@ -86,8 +86,29 @@ class Scene:
         return {**frame.f_globals, **frame.f_locals} if self.failure.statements[level].function else frame.f_globals
 
 
-def read_scene(incident: Incident, frames: Sequence[FrameType], namespace: dict[str, Any], cells: list[str]) -> Scene:
-    """`frames` are the failing thread's, innermost first. `cells` is the notebook's history, as Python."""
+def read_interrupted(error: KeyboardInterrupt, namespace: dict[str, Any], cells: list[str]) -> Scene:
+    """A wait that one press of Stop could end leaves no failed process, but only its traceback."""
+    instructions, entry = {}, error.__traceback__
+    while entry:
+        instructions[entry.tb_frame], entry = entry.tb_lasti, entry.tb_next
+    frames = list(reversed(instructions))
+    stack = [Frame(each.f_code.co_name, python=True, file=each.f_code.co_filename) for each in frames]
+    libraries = procfs.Maps.of(os.getpid()).libraries
+    incident = Incident("stall", threads=[Thread(frames=stack, culprit=True)], libraries=libraries)
+    return read_scene(incident, frames, namespace, cells, instructions)
+
+
+def read_scene(
+    incident: Incident,
+    frames: Sequence[FrameType],
+    namespace: dict[str, Any],
+    cells: list[str],
+    instructions: Mapping[FrameType, int] = MappingProxyType({}),
+) -> Scene:
+    """`frames` are the failing thread's, innermost first. `cells` is the notebook's history, as Python.
+
+    `instructions` says where a frame was, if it has moved on since.
+    """
     stacks = [frames, *([each for each, _ in traceback.walk_stack(top)] for top in sys._current_frames().values())]
     cell_stack = next((stack for stack in stacks if _cell_frames(stack, namespace)), ())
     running = _cell_frames(cell_stack, namespace)
@@ -99,7 +120,7 @@ def read_scene(incident: Incident, frames: Sequence[FrameType], namespace: dict[
     for frame in dict.fromkeys([*chosen, *running]):
         source = whole if frame in running else _source_of(frame)
         is_wrapper = frame in running[1:]  # `%%time` has a frame for the magic, and one for its text
-        if not is_wrapper and (path := _path_of(frame, source)):
+        if not is_wrapper and (path := _path_of(frame, instructions.get(frame, frame.f_lasti), source)):
             if frame in chosen:
                 found[frame] = _statement(frame, source, path)
             if frame in running:
@@ -107,13 +128,14 @@ def read_scene(incident: Incident, frames: Sequence[FrameType], namespace: dict[
     if not found:
         raise Cannot("no statement of the notebook was running, or its source is not known")
     library = frames[0].f_code if frames and not _is_users(frames[0], namespace) else None
-    earlier = [_unwrapped(each) for each in cells]
+    history = [_unwrapped(each) for each in cells]
+    own = max((index for index, each in enumerate(history) if each.strip() == whole.strip() != ""), default=None)
     failure = Failure(
         incident,
         list(found.values()),
         (os.path.basename(library.co_filename), library.co_name) if library else None,
         cell,
-        earlier[:-1] if earlier and earlier[-1].strip() == whole.strip() else earlier,
+        history[:own],
         frozenset(name.partition(".")[0] for name in list(sys.modules)),
         bool(running) and cell_stack is not frames,
     )
@@ -128,7 +150,9 @@ def _cell_frames(stack: Sequence[FrameType], namespace: dict[str, Any]) -> list[
 
 
 def _is_users(frame: FrameType, namespace: dict[str, Any]) -> bool:
-    return frame.f_globals is namespace or (is_users_code(frame) and os.path.isfile(frame.f_code.co_filename))
+    file = frame.f_code.co_filename
+    is_kernel = frame.f_globals.get("__name__") == "__main__"  # the module that the notebook's took the place of
+    return frame.f_globals is namespace or (is_users_code(frame) and os.path.isfile(file) and not is_kernel)
 
 
 def _source_of(frame: FrameType) -> str:
@@ -144,12 +168,12 @@ def _unwrapped(cell: str) -> str:
     return cell
 
 
-def _path_of(frame: FrameType, source: str) -> list[ast.stmt]:
+def _path_of(frame: FrameType, instruction: int, source: str) -> list[ast.stmt]:
     """A lambda or a comprehension has no statement of its own."""
     code = frame.f_code
     if code.co_name.startswith("<") and code.co_name != "<module>":
         return []
-    line, _, column, _ = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None), (None,) * 4)
+    line, _, column, _ = next(itertools.islice(code.co_positions(), instruction // 2, None), (None,) * 4)
     tree, line = statements.parsed(source), line or frame.f_lineno
     return statements.path_to(tree, line, column) or statements.path_to(tree, line, None)
 

@@ -171,7 +171,7 @@ class Inquiry:
         if earlier.outcome.ending in ("timeout", "memory"):
             return not self.findings.cures
         is_wider = setup.scope not in FRESH and not change.edit
-        return is_wider and earlier.outcome.is_failure and (setup.seconds < 1 or not self.findings.cures)
+        return is_wider and earlier.outcome.is_failure and (earlier.setup.seconds < 1 or not self.findings.cures)
 
     def control(self, setup: Setup) -> bool:
         self.findings.setups.append(setup)
@@ -198,7 +198,7 @@ class Inquiry:
         failing = next((each.text for each in self._failure.statements if each.text in setup.code.statements), "")
         allowed = self.left(wanted)
         outcome = setup.run(programs.build(setup.code, failing, change, hang), allowed, repeat)
-        if outcome.ending == "timeout" and allowed < wanted:
+        if outcome.ending == "timeout" and outcome.seconds >= allowed < wanted:
             raise OutOfTime
         return outcome
 

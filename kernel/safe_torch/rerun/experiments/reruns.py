@@ -22,6 +22,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,6 +34,7 @@ from typing import Any, NoReturn
 from safe_torch.base import linux, parking, procfs
 from safe_torch.evidence.memory_limits import Limit
 from safe_torch.examine import faults
+from safe_torch.forking import interpreter
 from safe_torch.forking.child import fork_with_threads
 from safe_torch.rerun import confinement
 from safe_torch.rerun.experiments import programs
@@ -45,6 +47,8 @@ from safe_torch.rerun.experiments.programs import Program
 Task = Callable[[Scene, Path, Callable[[Any], None]], None]
 
 _OUTPUT, _ANSWERS = ".output", ".answers"
+_ANSWER_SECONDS = 20  # for a fork, or for a killed process to end
+_IDLE_SECONDS = 3
 _OUTPUT_READ = 1 << 18
 _FASTEST_GROWTH = 4 << 30  # bytes a second
 _HEADROOM = 256 << 20  # we must act before the supervisor does, which would stop the kernel
@@ -52,6 +56,9 @@ _HEADROOM = 256 << 20  # we must act before the supervisor does, which would sto
 
 def serve(scene: Scene, connection: Connection) -> NoReturn:
     """In a copy of the failed process, which runs no code of the user's itself. It ends with the connection."""
+    for thread in interpreter.python_threads():  # they are gone, and a fork hook such as IPython's would join one
+        if thread.ident != threading.get_ident():
+            interpreter.declare_ended(thread)
     while True:
         task, scratch, is_confined = connection.recv()
         pid = _fork(scratch, is_confined, functools.partial(_do, task, scene, scratch))
@@ -98,9 +105,11 @@ def _no_input(*_: object) -> NoReturn:
 
 
 def _fork(scratch: Path, is_confined: bool, work: Callable[[], None]) -> int:
+    random_state = random.getstate()  # a fork hook seeds it anew
     if pid := fork_with_threads(functools.partial(_prepare, scratch, is_confined)):
         return pid
     try:
+        random.setstate(random_state)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         with faults.alternate_stack():
             work()
@@ -186,17 +195,29 @@ class Reruns:
             yield Path(scratch)
 
     def _in_copy(self, task: Task, scratch: Path, seconds: float, program: Program | None) -> Outcome:
-        copy = self.failed_copy
+        def status_of(wait: bool) -> int | None:
+            return self._receive() if wait or self.failed_copy.poll() else None
+
         try:
-            copy.send((task, scratch, self.is_confined))
-            return self._watch(
-                copy.recv(), lambda wait: copy.recv() if wait or copy.poll() else None, scratch, seconds, program
-            )
+            self.failed_copy.send((task, scratch, self.is_confined))
+            pid = self._receive()
+            return self._watch(pid, status_of, scratch, seconds, program, _Idleness(pid).is_long)
         except (EOFError, ConnectionError):
             raise Cannot("the copy of the failed process has ended, as it does when memory runs short") from None
 
+    def _receive(self) -> int:
+        if not self.failed_copy.poll(_ANSWER_SECONDS):
+            raise Cannot("the copy of the failed process does not answer")
+        return self.failed_copy.recv()
+
     def _watch(
-        self, pid: int, status_of: Callable[[bool], int | None], scratch: Path, seconds: float, program: Program | None
+        self,
+        pid: int,
+        status_of: Callable[[bool], int | None],
+        scratch: Path,
+        seconds: float,
+        program: Program | None,
+        is_stuck: Callable[[], bool] = bool,
     ) -> Outcome:
         """`status_of(wait)` is None while the process runs."""
         started, status = time.monotonic(), None
@@ -204,7 +225,9 @@ class Reruns:
         try:
             while not cut_short and (status := status_of(False)) is None:
                 taken = time.monotonic() - started
-                cut_short = "memory" if self._is_short_of_memory() else "timeout" if taken > seconds else None
+                cut_short = (
+                    "memory" if self._is_short_of_memory() else "timeout" if taken > seconds or is_stuck() else None
+                )
                 self.tick()
                 time.sleep(min(0.002 + taken / 10, 0.01))
         finally:
@@ -225,6 +248,21 @@ class Reruns:
         room = min(rooms, default=_FASTEST_GROWTH)
         self._memory_due = time.monotonic() + min(room / _FASTEST_GROWTH, 0.5)
         return room <= 0
+
+
+@dataclass
+class _Idleness:
+    """A fork of the failed process that does nothing at all most likely waits for a lock of the failed call."""
+
+    pid: int
+    _ticks: int = -1
+    _since: float = 0.0
+
+    def is_long(self) -> bool:
+        status, now = procfs.stat(self.pid), time.monotonic()
+        if status is None or status.cpu_ticks != self._ticks or status.state != "S" or procfs.children(self.pid):
+            self._ticks, self._since = status.cpu_ticks if status else -1, now
+        return now > self._since + _IDLE_SECONDS
 
 
 def _status_of(pid: int, wait: bool) -> int | None:

@@ -10,6 +10,7 @@ import functools
 import os
 import shutil
 import site
+import subprocess
 import sys
 import types
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from safe_torch.base.objects import attributes_of
 from safe_torch.rerun.experiments import statements
 from safe_torch.rerun.experiments.failure import Cannot, Scene
 from safe_torch.rerun.experiments.operands import tables_queried
-from safe_torch.rerun.experiments.reruns import Reruns
+from safe_torch.rerun.experiments.reruns import Reruns, first_environment
 from safe_torch.rerun.repro import history
 from safe_torch.rerun.repro.history import Step
 from safe_torch.rerun.repro.inputs import SEARCHED_FOR_SECRETS, Unwritable, Writer, Written, holds_secret
@@ -268,5 +269,10 @@ def _import_of(name: str, value: Any) -> str:
 
 def _is_searched(folder: str) -> bool:
     """By a Python that is started as the kernel was."""
-    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    return folder in (*site.getsitepackages(), site.getusersitepackages(), *given)
+    return folder in site.getsitepackages() or folder in _first_path()
+
+
+@functools.cache
+def _first_path() -> list[str]:
+    command = [sys.executable, "-P", "-c", "import sys; print(*sys.path, sep='\\n')"]
+    return subprocess.run(command, env=first_environment(), capture_output=True, text=True).stdout.splitlines()

@@ -4,12 +4,14 @@ import argparse
 import contextlib
 import math
 import os
+import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 from IPython.display import DisplayHandle
@@ -26,7 +28,7 @@ from safe_torch.rerun.experiments.reruns import Reruns
 from safe_torch.rerun.repro.fresh import FreshSetups
 from safe_torch.rerun.repro.reproducer import Search
 from safe_torch.worker.services import Services
-from safe_torch.worker.snapshot.copies import NoCopy, Scene
+from safe_torch.worker.snapshot.copies import NoCopy, Scene, ThrowawayCopy
 
 _READING_SECONDS = 20
 _SPARE_SECONDS = 3  # to end the last rerun and answer in
@@ -40,9 +42,12 @@ def why(services: Services, arguments: list[str]) -> None:
             findings = inquiry.run(FreshSetups(inquiry, runner))
     except Cannot as reason:
         print(f"`%safe why` cannot run: {reason}.")
-        return
-    print("\n".join(answer.lines_of(findings)))
-    services.add_to_report(answer.lines_of(findings, with_values=False))
+    except KeyboardInterrupt:
+        print("Stopped before anything was rerun.")
+    else:
+        print("\n".join(answer.lines_of(findings)))
+        if failed.incident.time:  # else there is no report of it
+            services.add_to_report(answer.lines_of(findings, with_values=False))
 
 
 def repro(services: Services, arguments: list[str]) -> None:
@@ -58,6 +63,8 @@ def repro(services: Services, arguments: list[str]) -> None:
             lines = search.publish(search.best(), folder)
     except Cannot as reason:
         print(plain(f"A script cannot be written: {reason}."))
+    except KeyboardInterrupt:
+        print("Stopped before a script was found.")
     except OSError as error:
         raise UsageError(f"`%safe repro` cannot write {error.filename or folder}: {error.strerror}.") from None
     else:
@@ -110,11 +117,10 @@ class _Progress(contextlib.AbstractContextManager["_Progress"]):
 
 @contextlib.contextmanager
 def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Iterator[tuple[Failure, Reruns]]:
-    try:
-        copy = services.copies.start("failure", _serve)
-    except NoCopy as reason:
-        raise Cannot(str(reason).rstrip(".")) from None
-    with copy, tempfile.TemporaryDirectory(prefix="safe-torch-rerun-", ignore_cleanup_errors=True) as folder:
+    with (
+        _copy_of_last_failure(services) as copy,
+        tempfile.TemporaryDirectory(prefix="safe-torch-rerun-", ignore_cleanup_errors=True) as folder,
+    ):
         if not is_unconfined and (obstacle := confinement.obstacle()):
             raise Cannot(
                 f"a rerun could change your files or use the network, since {obstacle}. Add --unconfined to run anyway"
@@ -134,12 +140,38 @@ def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Ite
         )
 
 
+def _copy_of_last_failure(services: Services) -> ThrowawayCopy:
+    stopped = _stopped_cell(services.shell)
+    try:
+        copy = services.copies.start("failure", _serve)
+        if stopped is None or stopped <= ((copy.incident and copy.incident.cell) or 0):
+            return copy
+        copy.close()
+    except NoCopy as reason:
+        if stopped is None:
+            raise Cannot(str(reason).rstrip(".")) from None
+    try:
+        return services.copies.start("latest", _serve)
+    except NoCopy as reason:
+        raise Cannot(str(reason).rstrip(".")) from None
+
+
+def _stopped_cell(shell: Any) -> int | None:
+    """The number of the cell that Stop ended, if that was the last error."""
+    error = getattr(sys, "last_value", None)
+    frames = traceback.walk_tb(error.__traceback__) if isinstance(error, KeyboardInterrupt) else ()
+    names = (shell.compile.format_code_name(frame.f_code.co_filename) for frame, _ in frames)
+    return next((int(name[1].strip("In[]")) for name in names if name), None)
+
+
 def _serve(scene: Scene, connection: Connection) -> None:
     """In the copy of the failed process."""
-    assert scene.incident
-    cells = scene.shell.history_manager.input_hist_parsed
+    namespace, cells = scene.shell.user_ns, scene.shell.history_manager.input_hist_parsed
     try:
-        read = failure.read_scene(scene.incident, scene.frames, scene.shell.user_ns, cells)
+        if scene.incident:
+            read = failure.read_scene(scene.incident, scene.frames, namespace, cells)
+        else:
+            read = failure.read_interrupted(vars(sys)["last_value"], namespace, cells)
     except Cannot as reason:
         connection.send(str(reason))
     else:
