@@ -100,7 +100,8 @@ def test_nothing_gets_out(tmp_path, monkeypatch, version, has_view):
 
         assert state_of(home) == before and os.lseek(shared.fileno(), 0, os.SEEK_CUR) == 0
         for look in servers[0].accept, servers[2].accept, *(lambda s=s: s.recv(1) for s in (*servers[1::2], ours)):
-            pytest.raises(BlockingIOError, look)
+            with pytest.raises(BlockingIOError):
+                look()
     worked = set(json.loads((scratch / "worked").read_text()))
     assert worked >= set(THROUGH_WHAT_WAS_OPEN.strip().splitlines())
     assert not worked & set(CONNECTIONS.strip().splitlines())

@@ -35,14 +35,14 @@ def _controls(findings: Findings, with_values: bool) -> Iterator[str]:
     else:
         yield f"The failure of {code} cannot be repeated here, so no change can be shown to cure it."
     for setup in setups:
-        yield f"  - {SCOPES[setup.scope]}: {_fate(setup, with_values)}"
+        yield f"  - {SCOPES[setup.scope]}: {_fate(setup, findings.hang_seconds, with_values)}"
     yield from _pointers(findings, setups)
 
 
-def _fate(setup: Setup, with_values: bool) -> str:
+def _fate(setup: Setup, hang_seconds: float, with_values: bool) -> str:
     runs = len(setup.controls)
     if setup.alike:
-        hung = f", still running after {setup.seconds:.0f} s" * (setup.controls[0].ending == "hang")
+        hung = f", still running after {hang_seconds:.0f} s" * (setup.controls[0].ending == "hang")
         return f"failed in {setup.alike} of {counted(runs, 'run')}{hung}"
     if setup.passes:
         return f"passed {counted(runs, 'run')}"
@@ -52,7 +52,7 @@ def _fate(setup: Setup, with_values: bool) -> str:
 
 def _pointers(findings: Findings, setups: list[Setup]) -> Iterator[str]:
     failing, passing = {each.scope for each in setups if each.alike}, {each.scope for each in setups if each.passes}
-    if any(0 < each.alike < len(each.controls) for each in setups):
+    if any(each.alike and not each.is_steady for each in setups):
         yield "It fails only now and then, which points to a race between threads or to damaged memory."
     elif not failing and passing:
         tested = "all" in passing
@@ -90,7 +90,7 @@ def _cures(findings: Findings) -> Iterator[str]:
     by_scope = {each.scope: each for each in findings.setups}
     # The cell is the same code in both places, but only if it is sure to fail in the kernel does a pass say anything.
     cell, fresh = by_scope.get("cell"), by_scope.get("slice")
-    restart_cures = cell and fresh and cell.alike == len(cell.controls) > 1 and fresh.passes
+    restart_cures = cell and fresh and cell.is_steady and cell.alike > 1 and fresh.passes
     if not cures and not restart_cures:
         return
     yield "Cured by:"
@@ -114,7 +114,8 @@ def _rest(findings: Findings, with_values: bool) -> Iterator[str]:
         yield from (f"  - {each.change.name}: {each.outcome.in_words(with_values)}" for each in undecided)
     untried = [each.name for each in findings.changes if each.name not in findings.results]
     if untried and any(each.alike for each in findings.setups):
-        why = findings.cut_short or "the failure was not repeated where they apply"
+        otherwise = "there is a cure" if findings.cures else "the failure was not repeated where they apply"
+        why = findings.cut_short or otherwise
         yield f"Not tried, as {why}: {listed(untried, 5)}."
     elif findings.cut_short:
         yield f"It ended early, as {findings.cut_short}."

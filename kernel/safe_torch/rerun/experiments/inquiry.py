@@ -51,6 +51,11 @@ class Setup:
         return bool(self.controls) and all(each.ending == "passed" for each in self.controls)
 
     @property
+    def is_steady(self) -> bool:
+        """The unchanged code has failed alike here, and has never passed."""
+        return self.alike > 0 and not any(each.ending == "passed" for each in self.controls)
+
+    @property
     def seconds(self) -> float:
         return max(each.seconds for each in self.controls)
 
@@ -78,6 +83,7 @@ class Shrunk:
 @dataclass
 class Findings:
     failure: Failure
+    hang_seconds: float
     operands: list[Operand] = field(default_factory=list)
     setups: list[Setup] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
@@ -97,10 +103,10 @@ def _observe(scene: Scene, _: Path, answer: Callable[[Operand], None]) -> None:
 
 class Inquiry:
     def __init__(self, failure: Failure, reruns: Reruns, seconds: float, progress: Callable[[str], None]) -> None:
-        self.findings = Findings(failure)
         self._failure, self._reruns, self._progress = failure, reruns, progress
         self._deadline, self._has_tried_rows = time.monotonic() + seconds, False
         self.longest_run, self.hang_seconds = seconds / 4, max(seconds / 12, 2)
+        self.findings = Findings(failure, self.hang_seconds)
 
     def left(self, wanted: float = math.inf) -> float:
         """How much of that time there is."""
@@ -116,7 +122,8 @@ class Inquiry:
             findings.changes = table.changes_for(table.Case(self._failure, findings.operands))
             for setup in self._forked():
                 self._work_in(setup)
-            for scope in FRESH:
+            untried = [each for each in findings.changes if each.needs_fresh_process and not each.is_last_resort]
+            for scope in FRESH if untried or not findings.cures else ():
                 self._progress("writing a script for a fresh process")
                 if (found := fresh(scope)) and self._work_in(found):
                     break
@@ -163,6 +170,8 @@ class Inquiry:
     def _is_open(self, change: Change, setup: Setup) -> bool:
         """A setting may have to cover more than the statement, so it is tried again on wider code."""
         if change.needs_fresh_process and setup.scope not in FRESH:
+            return False
+        if change.is_last_resort and self.findings.cures:
             return False
         if change.edit and change.edit.statement not in setup.code.statements:
             return False
@@ -220,13 +229,13 @@ class Inquiry:
     def _passes_needed(self, setup: Setup, seconds: float) -> int:
         rate = setup.alike / (len(setup.controls) + 2)  # a cautious estimate
         needed = math.ceil(math.log(_LUCK) / math.log(1 - rate))
-        if setup.alike < len(setup.controls) or not (self._failure.is_state_sound or self._failure.is_hang):
+        if not setup.is_steady or not (self._failure.is_state_sound or self._failure.is_hang):
             return needed
         return 1 if seconds > _SLOW_SECONDS else min(needed, max(2, int(_REPEAT_SECONDS / seconds)))
 
     def shrink(self, setup: Setup, seconds: float) -> Shrunk | None:
         """Only where the failure is sure to repeat, for else a pass says nothing."""
-        if setup.alike < len(setup.controls):
+        if not setup.is_steady:
             return None
         until, runs = time.monotonic() + self.left(seconds), 0
 
@@ -251,7 +260,7 @@ class Inquiry:
         return Change(name, table.Case(self._failure, group).edit(shrinking.taking(group, rows)))
 
     def _find_rows(self, setup: Setup) -> None:
-        if self._has_tried_rows or setup.alike < len(setup.controls):
+        if self._has_tried_rows or not setup.is_steady:
             return
         self._has_tried_rows = True
         if (shrunk := self.shrink(setup, self.left() / 3)) and len(shrunk.rows) <= _FEW_ROWS:

@@ -34,6 +34,7 @@ class Change:
     first: str = ""  # run before any import, so in a fresh process only
     environment: Mapping[str, str] = field(default_factory=dict)  # likewise
     is_check: bool = False  # it can show more of the cause, and cures nothing
+    is_last_resort: bool = False  # not worth a fresh process once there is a cure
 
     @property
     def needs_fresh_process(self) -> bool:

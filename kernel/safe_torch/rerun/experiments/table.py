@@ -268,7 +268,9 @@ def other_hardware(case: Case) -> Iterator[Change]:
         yield Change("no display", environment={"QT_QPA_PLATFORM": "offscreen", "SDL_VIDEODRIVER": "dummy"})
     if incident.signal == "SIGILL" or case.ran_in("avx", "blas", "mkl", "dnnl"):
         oldest = {"ATEN_CPU_CAPABILITY": "default", "OPENBLAS_CORETYPE": "Nehalem", "ONEDNN_MAX_CPU_ISA": "SSE41"}
-        yield Change("only the oldest vector instructions", environment=oldest | {"MKL_CBWR": "COMPATIBLE"})
+        yield Change(
+            "only the oldest vector instructions", environment=oldest | {"MKL_CBWR": "COMPATIBLE"}, is_last_resort=True
+        )
 
 
 def one_thread_from_the_start(case: Case) -> Iterator[Change]:
@@ -280,7 +282,9 @@ def one_thread_from_the_start(case: Case) -> Iterator[Change]:
             "RAYON_NUM_THREADS",
             "POLARS_MAX_THREADS",
         )
-        yield Change("one thread in every pool, from the start", environment=dict.fromkeys(pools, "1"))
+        yield Change(
+            "one thread in every pool, from the start", environment=dict.fromkeys(pools, "1"), is_last_resort=True
+        )
 
 
 def imports_reversed(case: Case) -> Iterator[Change]:
@@ -289,7 +293,7 @@ def imports_reversed(case: Case) -> Iterator[Change]:
     libraries = " ".join(case.failure.incident.libraries)
     native = [name for name in dict.fromkeys(names) if name not in sys.stdlib_module_names and f"/{name}" in libraries]
     if len(native := [name for name in native if name != "numpy"]) > 1:  # all the others import numpy
-        yield Change("the imports in reverse order", first=f"import {', '.join(reversed(native))}")
+        yield Change("the imports in reverse order", first=f"import {', '.join(reversed(native))}", is_last_resort=True)
 
 
 def checks_on(case: Case) -> Iterator[Change]:

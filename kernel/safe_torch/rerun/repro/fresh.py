@@ -31,4 +31,5 @@ class FreshSetups:
         if scope in ("imports", "all") and self._last == before:
             return None
         code = Code(script.entry, script.setup)
-        return Setup(scope, code, lambda program, seconds, _: self.reruns.fresh(program, seconds, os.environ))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, script.search_path))}
+        return Setup(scope, code, lambda program, seconds, _: self.reruns.fresh(program, seconds, environment))

@@ -58,6 +58,7 @@ class Script:
     outside: list[str] = field(default_factory=list)  # paths that it names, and that are not in the folder
     suspect: list[str] = field(default_factory=list)  # files that may hold a secret
     is_masked: bool = False
+    search_path: list[str] = field(default_factory=lambda: list(sys.path))  # the notebook's
     module_files: list[str] = field(default_factory=list)
 
 
@@ -199,7 +200,7 @@ class _Builder:
             elif not _is_searched(folder := str(Path(file).parents[is_package])):
                 folders.append(folder)
         script.outside += list(dict.fromkeys(folders))
-        if path := script.outside if self._recipe.is_for_others else sys.path:
+        if self._recipe.is_for_others and (path := script.outside):
             lines = [line for line in script.setup.split("\n") if line != "import sys"]
             lines[:0] = ["import sys", f"sys.path[:0] = {path!r}"]
             script.setup = "\n".join(sorted(lines, key=lambda line: not line.startswith(_FUTURE)))
