@@ -43,7 +43,7 @@ def open_with_gpu(open_notebook, tmp_path):
         return open_notebook(env={"STAND_IN_SIZE": str(size)}, **settings)
 
     yield open_it
-    assert not (tmp_path / "touched-from-a-copy").exists()
+    assert not (log := tmp_path / "touched-from-a-copy").exists(), log.read_text()
 
 
 def wait_for_status(nb, text, absent="no copy", seconds=60):

@@ -19,6 +19,7 @@ import mmap
 import os
 import sys
 import threading
+import traceback
 import weakref
 from pathlib import Path
 
@@ -169,7 +170,7 @@ class StandIn(devices.Devices):
     def _use(self):
         if self._owner not in (None, os.getpid()):
             with open(self.folder / "touched-from-a-copy", "a") as log:
-                print(os.getpid(), file=log)
+                traceback.print_stack(limit=8, file=log)
             raise RuntimeError("CUDA error: initialization error")
         if self._capturer not in (None, threading.current_thread()):
             self._capturer = None

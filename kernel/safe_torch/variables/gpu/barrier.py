@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_torch.base.objects import attributes_of
+from safe_torch.base.objects import attributes_of, is_a
 from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.memory import storage_of
 from safe_torch.variables.reasons import CannotMove
@@ -21,6 +21,11 @@ _OTHER_ARRAYS: dict[tuple[str, str], tuple[str, Callable[[Any], bool]]] = {
     ("cudf", "DataFrame"): ("cuDF", lambda _: False),
     ("cudf", "Series"): ("cuDF", lambda _: False),
 }
+
+
+def is_another_librarys_device_array(value: Any) -> bool:
+    """In a copy of the process, nothing may pickle or print one."""
+    return any(is_a(value, *names) and not is_on_host(value) for names, (_, is_on_host) in _OTHER_ARRAYS.items())
 
 
 def refuse_other_libraries_arrays() -> None:
