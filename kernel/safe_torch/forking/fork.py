@@ -20,11 +20,11 @@ from safe_torch.base.linux import signals_blocked
 from safe_torch.forking import bare, calls, gil, lock_queues, native_threads
 from safe_torch.forking.census import Census
 from safe_torch.forking.machine import Machine, Unsupported
-from safe_torch.forking.pausing import NotStill, PausedThreads, Pauser
+from safe_torch.forking.pausing import NotStill, OutOfTime, PausedThreads, Pauser
 
 _GO_BETWEEN_SECONDS = 2.0
 _TRYING_SECONDS, _FEWEST_TRIES = 0.25, 16  # one turn of another thread with the GIL can use up much of that time
-_MOST_SECONDS, _TRIES_OF_A_SLOW_FORK = 3.0, 2  # no further attempt begins after both
+_MOST_SECONDS, _TRIES_OF_A_SLOW_FORK = 2.0, 2  # no further attempt begins after both
 _LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
 _Result = TypeVar("_Result")
 
@@ -53,6 +53,8 @@ def when_still(census: Census, attempt: Callable[[set[int], set[int]], _Result])
             try:
                 with signals_blocked():  # a handler could need a paused thread, and in the copy do harm
                     return attempt(plumbing, set(users))
+            except OutOfTime:
+                break
             except NotStill as moved:
                 if moved.thread in users:
                     obstacle = f'thread "{users[moved.thread].name}" was running native code'

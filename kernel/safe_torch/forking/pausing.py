@@ -37,7 +37,7 @@ _FURTHER_CHANCES = 4  # for a thread that was paused the last time, or is new
 _RETURN_SECONDS = 0.002  # for a thread to be back in its wait
 _SLEEPERS_RETURN_SECONDS = 0.2  # if we miss that, it has to be paused again the next time
 _BATCH = 32  # sleepers that are woken at once
-_ATTEMPT_SECONDS = 1.0  # no batch begins after this
+_ATTEMPT_SECONDS = 2.0  # no batch begins after this
 _LOOKS_AT_A_RUNNER = 2  # before it is paused in mid-stride
 _BACK_AT_WORK = 5_000_000  # nanoseconds of its time, after which it is not just on its way back to sleep
 _LEFT_OUR_HANDLER = 200_000  # nanoseconds of its time, after which a running thread surely has
@@ -50,6 +50,10 @@ class NotStill(Exception):
 
     def __init__(self, thread: int | None = None) -> None:
         self.thread = thread
+
+
+class OutOfTime(NotStill):
+    """There are too many threads for the processors. The sleepers that were paused need not be the next time."""
 
 
 class Traits(NamedTuple):
@@ -139,7 +143,7 @@ class Pauser:
         self._pause(threads.difference(sleepers), still)
         for start in range(0, len(sleepers), _BATCH):
             if time.monotonic() > deadline and start:
-                raise NotStill
+                raise OutOfTime
             self._hold_for(_GATHERING_TIMEOUT)
             self._pause(set(sleepers[start : start + _BATCH]), still)
         self._insist_on(still.missing)
@@ -288,7 +292,8 @@ class Pauser:
             # One that stays in libc for long is copying memory, and not inside malloc.
             if number in self._plumbing or frame.rip in self._machine.interpreter or (in_runtime and not is_late):
                 return None
-        is_in_call = is_in_call and timeouts.keep_on_time(number, request.descriptor, call.number, frame)
+        users = None if number in self._plumbing else request.descriptor
+        is_in_call = is_in_call and timeouts.keep_on_time(number, users, call.number, frame)
         registers = b"" if number in self._plumbing else _copy_of(request.frame, call if is_in_call else None)
         wants_gil = self._is_about_gil(call)
         idle_until = call.deadline() if is_in_call and not wants_gil else None

@@ -31,10 +31,13 @@ def forget_all_but(living: set[int]) -> None:
         del _due[ended]
 
 
-def keep_on_time(thread_id: int, descriptor: int, call_number: int, frame: SavedRegisters) -> bool:
-    """Edits the frame of a paused thread that is about to make its call again. False if it now returns instead."""
+def keep_on_time(thread_id: int, descriptor: int | None, call_number: int, frame: SavedRegisters) -> bool:
+    """Edits the frame of a paused thread that is about to make its call again. False if it now returns instead.
+
+    With no `descriptor` its Python frame is not looked at, which costs time for every thread in the process.
+    """
     if call_number in calls.EPOLL_WAITS and (milliseconds := calls.milliseconds(frame.r10)) > 0:
-        caller = sys._current_frames().get(descriptor)
+        caller = descriptor and sys._current_frames().get(descriptor)
         if caller and caller.f_globals.get("__name__") == "selectors":  # Python tries again, by its own deadline
             return _fail(frame, errno.EINTR)
         # One more millisecond tells this wait from the next.
