@@ -71,6 +71,15 @@ def test_a_thread_calls_while_snapshots_are_taken(nb):
         pass
     nb.crash()
     assert nb.value("results == list(range(25, 0, -1)), call(-1)") == "(True, 1)"
+    nb.ok("@safe_torch.isolated\ndef double(x): return 2 * x"), nb.ok("%safe refresh")
+    assert nb.value("double(call(-2))") == "4"
+
+
+def test_a_call_that_fills_the_memory_limit_costs_only_itself(open_notebook):
+    nb = open_notebook(memory_limit="400M")
+    nb.ok("import safe_torch, time\ndef grow(): return [time.sleep(0.02) or b'x' * 2**24 for _ in range(60)]")
+    cell = nb.run("kept = 1; safe_torch.isolated(grow)()")
+    assert cell.ename == "Failure" and "killed to stay within" in cell.shown and nb.value("kept") == "1"
 
 
 def test_the_manuals_examples_run_under_papermill(tmp_path):

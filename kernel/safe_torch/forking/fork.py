@@ -28,16 +28,16 @@ _MOST_SECONDS, _TRIES_OF_A_SLOW_FORK = 2.0, 2  # no further attempt begins after
 _LONG_SWITCH_INTERVAL = 0.03  # for when busy threads keep taking the GIL before all are paused
 _Result = TypeVar("_Result")
 
-# Two threads that paused each other would both wait. Fork hooks run under it, so take it before any other lock.
-ONE_AT_A_TIME: Any = threading.RLock()
+
+def lock_for_forks() -> Any:
+    """A re-entrant lock that is free in a fork's child, unless the forking thread holds it."""
+    lock: Any = threading.RLock()
+    os.register_at_fork(after_in_child=lambda: lock._is_owned() or lock._at_fork_reinit())
+    return lock
 
 
-def _free_the_lock() -> None:
-    if not ONE_AT_A_TIME._is_owned():
-        ONE_AT_A_TIME._at_fork_reinit()
-
-
-os.register_at_fork(after_in_child=_free_the_lock)
+# Two threads that paused each other would both wait. Fork hooks run under it, so take it before any that they need.
+ONE_AT_A_TIME = lock_for_forks()
 
 
 class NeverStill(Exception):

@@ -1,11 +1,12 @@
 """Runs a function in a child whose failure is only an answer.
 
 Invariant: however `run` ends, the child and what it started have been killed, the child reaped, and every descriptor
-closed. They are made under the lock that forks hold, so that no other copy of this process has the child's ends.
+closed. Calls start one at a time, so that no child has another's ends of the pipes.
 """
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import select
@@ -26,16 +27,20 @@ from safe_torch.examine.guarded import Watch
 from safe_torch.forking import interpreter
 from safe_torch.forking.child import fork_with_threads
 from safe_torch.forking.deferral import signal_handlers_deferred
-from safe_torch.forking.fork import ONE_AT_A_TIME
+from safe_torch.forking.fork import ONE_AT_A_TIME, lock_for_forks
 from safe_torch.rerun import files, in_child, outcomes, output, random_states
 from safe_torch.rerun.channel import Finished, FromChild, Started
 from safe_torch.rerun.in_child import Function
 from safe_torch.rerun.outcomes import Raised, Returned
 
 _TICK_SECONDS, _LOOK_SECONDS = 0.05, 0.3
-_PARKING_SECONDS = 0.002  # between looks, once it has begun to fail
+_PARKING_SECONDS, _MOST_QUICK_LOOKS = 0.002, 1000  # between looks, once it seems to fail
 _START_SECONDS = 120.0  # for a fresh child's imports, on top of a timeout
 _CHUNK_BYTES = 1 << 16
+
+# Also for saving and loading, which pause the collector and silence warnings for every thread. No child may inherit
+# that. It is not the snapshots' lock, since a large result may take long.
+_starting = lock_for_forks()
 
 
 def run(
@@ -58,8 +63,7 @@ def run(
         child.end()
         if isinstance(ending, Incident):
             return _diagnosed(ending, child.last_words())
-        # Loading pauses the collector and silences warnings, for every thread, and no copy must inherit that.
-        with ONE_AT_A_TIME, open(child.outcome, "rb", closefd=False) as file:
+        with _starting, open(child.outcome, "rb", closefd=False) as file:
             file.seek(0)
             outcome = outcomes.read(file, from_fork=not fresh)
         random_states.write(ending.random_states)
@@ -95,7 +99,7 @@ class _Child:
     ) -> None:
         in_the_child: list[bool] = []  # not by the process id, which a rollback changes under a thread
         try:
-            with ONE_AT_A_TIME, _uninterrupted(), contextlib.ExitStack() as childs_ends:
+            with _starting, ONE_AT_A_TIME, _uninterrupted(), contextlib.ExitStack() as childs_ends:
                 ends, threads = self._connect(childs_ends), interpreter.python_threads()
                 self._pid = fork_with_threads(prepare=lambda: in_the_child.append(True))
                 if self._pid == 0:
@@ -111,7 +115,7 @@ class _Child:
     def start_fresh(self, function: Function, changes: Function | None, states: random_states.States | None) -> None:
         from safe_torch.rerun import fresh
 
-        with ONE_AT_A_TIME, contextlib.ExitStack() as childs_ends:
+        with _starting, contextlib.ExitStack() as childs_ends:
             ends = self._connect(childs_ends)
             file = childs_ends.enter_context(open(linux.memory_file("call"), "wb"))
             command = fresh.write_order(file, function, changes, ends, states)
@@ -142,10 +146,11 @@ class _Child:
 
     def wait(self, timeout: float | None, is_starting: bool) -> Finished | Incident:
         began = flushed = looked = time.monotonic()
-        self._started = None if is_starting else began
+        self._started, quick_looks = None if is_starting else began, itertools.count()
         while True:
             # With the channel closed it is dying, and with a dump it is about to park.
-            is_failing = bool(self._dump) or self._channel.descriptor not in self._readers
+            seems_to_fail = bool(self._dump) or self._channel.descriptor not in self._readers
+            is_failing = seems_to_fail and next(quick_looks) < _MOST_QUICK_LOOKS
             self._read(_PARKING_SECONDS if is_failing else _TICK_SECONDS)
             if self._finished:
                 return self._finished
