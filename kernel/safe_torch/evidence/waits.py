@@ -74,9 +74,6 @@ class GilReader(NamedTuple):
         return (thread_id[0], fields[3]) if thread_id else None
 
 
-Gil = GilReader
-
-
 def of_process(pid: int, gil: GilReader | None = None) -> dict[int, Wait | None]:
     """None for a thread that is running, or that cannot be read."""
     threads = procfs.thread_ids(pid)

@@ -27,7 +27,7 @@ def of_failure(frames: list[types.FrameType], own: list[types.FrameType], items:
     if not own:
         return []
     place = next((frame for frame in own if frame.f_globals.get("__name__") in scopes.MAIN_MODULES), own[0])
-    nodes, scope = source.nodes_on_line(place), {**place.f_globals, **place.f_locals}
+    nodes, scope = source.nodes_on_line(place), {**place.f_globals, **scopes.variables_in(place)}
     found = named_in(nodes, scope)
     others = [*((each.value.name, each.item) for each in items), *scopes.locals_of(own).items()]
     candidates = itertools.chain(

@@ -4,6 +4,8 @@ None of the user's code runs for it. A value is shown only if its type is built 
 """
 
 import ast
+import contextlib
+import ctypes
 import datetime
 import inspect
 import itertools
@@ -48,6 +50,19 @@ def users_frames(frames: list[FrameType]) -> list[FrameType]:
     return found if len(found) <= _MOST_FRAMES else found[: _MOST_FRAMES // 2] + found[-_MOST_FRAMES // 2 :]
 
 
+def variables_in(frame: FrameType) -> dict[str, Any]:
+    """From Python 3.12, the variables of a comprehension at the top level are hidden locals of the module's frame."""
+    if _is_function(frame):
+        return dict(frame.f_locals)
+    found = {**frame.f_globals, **frame.f_locals}
+    if sys.version_info[:2] == (3, 12):  # its `f_locals` leaves them out
+        read = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+            with contextlib.suppress(NameError):
+                found[name] = read(frame, name)
+    return found
+
+
 def locals_of(own: list[FrameType]) -> dict[str, Any]:
     """Those that no global variable holds too. Where several functions have a name, the innermost counts."""
     held = {
@@ -85,7 +100,7 @@ def items_of(own: list[FrameType]) -> tuple[list[Scope], list[Described]]:
     found: list[tuple[bool, Scope]] = []
     arrays: list[Described] = []
     for frame in distinct:
-        scope, looping = dict(frame.f_locals), _loop_variables(frame)
+        scope, looping = variables_in(frame), _loop_variables(frame)
         names = [name for name in dict.fromkeys([*looping, *_arguments(frame)]) if name in scope and name != "_"]
         items = {name: scope[name] for name in names if not issubclass(type(scope[name]), _NOT_DATA)}
         items |= {name: scope[name] for name in _locals_on_line(frame) if name in scope and _scalar(scope[name])}
