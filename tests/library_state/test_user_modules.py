@@ -99,6 +99,14 @@ sized = Sized(4)
 class _Missing:
     def __reduce__(self): return "MISSING"
 MISSING = _Missing()
+class Run:
+    def __init__(self, name): self.name = name; print(name, file=open("classes", "a"))
+    def __reduce__(self): return Run, (self.name,)
+class Steps(tuple):
+    def __new__(cls, *steps): return super().__new__(cls, steps)
+class Recent(collections.OrderedDict):
+    def __init__(self, size): super().__init__(a=size, b=0); self.move_to_end("a")
+run, steps, recent = Run("first"), Steps(1, 2), Recent(3)
 
 @contextlib.contextmanager
 def scope(): yield SEED
@@ -129,7 +137,7 @@ class Plugin:
 """,
     "project/data/table.txt": "rows",
     "project/things.py": DEFINITIONS,
-    "bare/part.py": "import argparse; value = 1; parser = argparse.ArgumentParser()" + EFFECTS,
+    "bare/part.py": "value = 1" + EFFECTS,
     "elsewhere/by_path.py": "def f(): return value\nvalue = 2" + EFFECTS,
     "swapped.py": EFFECTS + "import sys\nclass Settings:\n    rate = 3\nsys.modules[__name__] = Settings()",
     "callable.py": EFFECTS
@@ -218,9 +226,10 @@ def test_nothing_happens_twice_and_nothing_is_lost(move):
         "isinstance(m.Mine(), m.Runs) and isinstance(range(1), m.Shape) and fails(m.Shape, TypeError)",
         "node = m.Node((1, 2)); m.Node(next=ctypes.pointer(node)).next[0].values[1] == 2 and m.absolute(-1.5) == 1.5",
         "(m.config.rate, m.config.source, m.proxy.count(3), m.sized.size) == (1, 'file', 1, 4)",
-        "MISSING is m.MISSING",
+        "MISSING is m.MISSING and m.run.name == 'first'",
+        "m.steps == (1, 2) and list(m.recent.items()) == [('b', 0), ('a', 3)]",
         "draws() == drawn and m.Data.batch.cache_info().currsize == 2 and split('b') != split('a')",
-        "m.HEADER.size == 4 and m.LOCK.acquire(False) and not vars(bare.part.parser.parse_args([]))",
+        "m.HEADER.size == 4 and m.LOCK.acquire(False)",
         "json.dumps(m.sized) == '\"patched\"'",
         "(bare.part.value, by_path.f(), swapped.rate, it(), zipped.f()) == (1, 2, 3, 4, 6)",
         "swapped is __import__('swapped') and 'return 6' in inspect.getsource(zipped.f)",
@@ -236,6 +245,14 @@ def test_it_holds_in_the_new_process(move, claim):
     assert move.value(claim) is True
 
 
+def test_what_is_known_by_identity_still_is(tmp_path):
+    source = "import argparse\nTRAIN = 'train'; stages = [TRAIN]; parser = argparse.ArgumentParser()"
+    write(tmp_path, {"mine.py": source})
+    with Move("import sys; sys.path.append('.'); import mine", tmp_path) as move:
+        assert move.value("mine.TRAIN is mine.stages[0] is sys.intern('train')") is True
+        assert move.value("vars(mine.parser.parse_args([]))") == {}
+
+
 def test_what_cannot_be_pickled_costs_only_itself_and_is_named(tmp_path):
     source = """
         import ctypes, functools, socket, sqlite3
@@ -249,7 +266,12 @@ def test_what_cannot_be_pickled_costs_only_itself_and_is_named(tmp_path):
         class Handle:
             def __init__(self): self.address = ctypes.addressof(_buffer)
         class Unloadable:
-            def __reduce__(self): return int, ("x",)
+            def __getstate__(self): return 1
+            def __setstate__(self, state): raise ValueError(state)
+        class Reconnects:
+            def __init__(self): self.connection = sqlite3.connect(":memory:")
+            def __reduce__(self): return Reconnects, ()
+        reconnects = Reconnects()
         _buffer = ctypes.create_string_buffer(1 << 20)
         store, handle, rows, unloadable = Store(), Handle(), (row for row in ()), Unloadable()
         table = {"first": 1, "socket": socket.socket(), "last": Store}
@@ -264,6 +286,7 @@ def test_what_cannot_be_pickled_costs_only_itself_and_is_named(tmp_path):
         assert cache.startswith("the results that connection had cached") and not move.lost
         assert move.value("store is mine.store, store.size, list(mine.table)") == (True, 3, ["first", "last"])
         assert move.value("[each.total_changes for each in (store.shared(), mine.connection())]") == [0, 0]
+        assert move.value("mine.reconnects.connection.total_changes") == 0
         assert move.value("[name for name in ('handle', 'rows', 'unloadable') if hasattr(mine, name)]") == []
 
 
@@ -323,6 +346,8 @@ def test_what_is_built_on_libraries_works(tmp_path):
         def scripted(x: torch.Tensor) -> torch.Tensor: return torch.relu(x)
         @torch.library.custom_op("mine::plus", mutates_args=())
         def plus(x: torch.Tensor) -> torch.Tensor: return x + 1
+        def step(x): return x * SCALE
+        fast = torch.compile(step, backend="eager")
         torch.library.define("mine::bare", "(Tensor x) -> Tensor")
         class Settings(pydantic.BaseModel):
             rate: float = 1
@@ -340,11 +365,13 @@ def test_what_is_built_on_libraries_works(tmp_path):
     import sys, torch; sys.path.append("."); import mine
     from mine import scripted
     x = torch.ones(1); optimizer = torch.optim.SGD(mine.net.parameters(), 1); before = mine.predict(x).item()
+    mine.fast(x)
     """
     with Move(cell, tmp_path) as move:
         assert (move.lost, move.lost_otherwise) == ({}, ["torch's custom operators (define mine::bare again)"])
         assert move.value("mine.predict(x).item() == before, mine.total(mine.TABLE)") == (True, 12)
         assert move.value("mine.net(x).backward(); optimizer.step(); round(before - mine.predict(x).item())") == 8
         assert move.value("scripted is mine.scripted, scripted(-x).item(), mine.plus(x).item()") == (True, 0, 2)
+        assert move.value("mine.fast(x).item()") == 2
         assert move.value("mine.settings.rate, mine.Settings(rate='3').model_dump()") == (4, {"rate": 6})
         assert move.value("mine.HALF += 1; mine.TABLE.tolist()") == [1, 2, 2, 3]

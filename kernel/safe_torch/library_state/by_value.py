@@ -18,9 +18,11 @@ import sys
 import types
 import typing
 from _ctypes import CFuncPtr
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from safe_torch.base.objects import module_of
 from safe_torch.library_state import modules, native_libraries
 from safe_torch.library_state.changes import Counterpart, Gone, native_method, write
 from safe_torch.library_state.labels import ATOMS
@@ -28,7 +30,6 @@ from safe_torch.library_state.shapes import (
     CACHED_FUNCTION,
     Form,
     ancestors,
-    builtin_base,
     can_be_patched,
     class_attributes,
     is_a_ctypes_type,
@@ -37,17 +38,18 @@ from safe_torch.library_state.shapes import (
 )
 from safe_torch.library_state.survey import MEMBERS
 from safe_torch.variables import rebuild
-from safe_torch.variables.origins import globals_of, is_the_kernels, module_of
+from safe_torch.variables.origins import globals_of, is_the_kernels
 from safe_torch.variables.packing import Packing
 from safe_torch.variables.reasons import CannotMove
 
 _MADE_WITH_THE_CLASS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _CTYPES_LAYOUT = ("_type_", "_argtypes_", "_restype_")
 _OF_EACH_CTYPES_METACLASS = (ctypes.Structure, ctypes.Union, ctypes.Array, ctypes._Pointer, ctypes.c_int, CFuncPtr)
-_PICKLING_HOOKS = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"})
+_PICKLING_HOOKS = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"})
 # Loading calls these on an instance that has no attributes yet, which they seldom expect.
 _UPSETS_LOADING = frozenset({"__new__", "__getattr__", "__getattribute__", "__setattr__", "__setitem__", "append"})
-_PLAIN_BASES = (object, dict, list, set, abc.ABC, typing.Generic)
+_CONTAINERS = (dict, list, set, OrderedDict)
+_PLAIN_BASES = (object, abc.ABC, typing.Generic, *_CONTAINERS, tuple, int, float, str, bytes)
 _TYPE_PARAMETERS = ("TypeVar", "ParamSpec", "TypeVarTuple", "TypeAliasType")
 
 _Reduce = Callable[[Packing, Any], Any]
@@ -63,11 +65,19 @@ class Call:
         return self._reduced
 
 
+class Rehearsal(NamedTuple):
+    """What a trial pickling has met of the user's modules. It leaves out the attributes of classes."""
+
+    ignores_hooks: bool
+    classes: list[type]
+    with_hooks: list[Any]  # instances whose class has a `__reduce__`
+
+
 class Reducer:
     """Asked first about every object. `users` names the modules whose definitions travel by value."""
 
-    def __init__(self, users: Collection[str]) -> None:
-        self._users = users
+    def __init__(self, users: Collection[str], ignores_hooks: bool = False) -> None:
+        self._users, self._ignores_hooks = users, ignores_hooks
         self._by_type: dict[int, tuple[_Reduce | None, type]] = {}
         self._tokens: dict[int, tuple[list[type], type]] = {}
         # What to send in place of an object, by its id, and of a class's attribute, by the class's id and the name.
@@ -75,16 +85,16 @@ class Reducer:
         self.attribute_substitutes: dict[tuple[int, str], Any] = {}
         self.cached_functions: dict[int, Any] = {}  # those that were sent, by id
         self.native_libraries: set[str] = set()  # the files of those that were sent
-        self._classes_met: list[type] | None = None
+        self.without_hooks: dict[int, Any] = {}  # by id, instances that are sent as they are, whatever they ask for
+        self._rehearsal: Rehearsal | None = None
 
     @contextlib.contextmanager
-    def listing_classes(self) -> Iterator[list[type]]:
-        """For a rehearsal, in which the classes of the user's modules are listed, and their attributes left out."""
-        self._classes_met = met = list[type]()
+    def rehearsing(self, ignore_hooks: bool) -> Iterator[Rehearsal]:
+        self._rehearsal = rehearsal = Rehearsal(ignore_hooks, [], [])
         try:
-            yield met
+            yield rehearsal
         finally:
-            self._classes_met = None
+            self._rehearsal = None
 
     def __call__(self, packing: Packing, value: Any) -> Any:
         if substitute := self.substitutes.get(id(value)):
@@ -100,7 +110,7 @@ class Reducer:
             type: self._reduce_class,
             Counterpart: lambda packing, wanted: (rebuild.counterpart, (packing, wanted.number)),
             types.ModuleType: lambda _, module: modules.reduce_module(module),
-            types.CodeType: lambda *_: NotImplemented if self._classes_met is None else (int, ()),
+            types.CodeType: lambda *_: NotImplemented if self._rehearsal is None else (int, ()),
             CACHED_FUNCTION: self._note_cached_function,
             struct.Struct: lambda _, layout: (type(layout), (layout.format,)),
             io.TextIOWrapper: _reduce_file,
@@ -113,11 +123,15 @@ class Reducer:
         if module_of(kind) in ("typing", "typing_extensions") and kind.__name__ in _TYPE_PARAMETERS:
             return self._reduce_type_parameter
         if issubclass(kind, enum.Enum):
-            return _reduce_member if self._travels_by_value(kind) else None
+            return (lambda _, member: _reduce_instance(member)) if self._travels_by_value(kind) else None
         foreign = [base for base in ancestors(kind) if not self._is_the_users(module_of(base))]
         own = {name for base in ancestors(kind) if base not in foreign for name in class_attributes(base)}
-        if all(base in _PLAIN_BASES for base in foreign) and own & _UPSETS_LOADING and not own & _PICKLING_HOOKS:
-            return lambda _, instance: _reduce_instance(instance)
+        if all(base in _PLAIN_BASES for base in foreign):
+            calls_init = "__init__" in own and issubclass(kind, set | OrderedDict)
+            if (own & _UPSETS_LOADING or calls_init) and not own & _PICKLING_HOOKS:
+                return lambda _, instance: _reduce_instance(instance)
+            if own & {"__reduce__", "__reduce_ex__"} and module_of(kind) in self._users:
+                return self._reduce_despite_its_hook
         has_a_hook = any("__reduce__" in class_attributes(base) for base in ancestors(kind)[:-1])
         return self._reduce_unless_by_name if has_a_hook and shape_of(kind).form is Form.PLAIN else None
 
@@ -153,8 +167,8 @@ class Reducer:
         # A base that lists its subclasses leads back to this class, so pickle may ask twice for it to be made.
         token, _ = self._tokens.setdefault(id(kind), ([], kind))
         making = token, type(kind), kind.__name__, kind.__bases__, body | {"__qualname__": kind.__qualname__}
-        if self._classes_met is not None and module_of(kind) in self._users:
-            self._classes_met.append(kind)
+        if self._rehearsal and module_of(kind) in self._users:
+            self._rehearsal.classes.append(kind)
             return _make_class, making
         # An attribute may be an instance of the class, which cannot be loaded or hashed before the methods are there.
         rest = [name for name in attributes if name not in body]
@@ -162,7 +176,7 @@ class Reducer:
         return _make_class, making, [Call(_set_on_class, kind, name, attributes[name]) for name in rest], *_NO_MORE
 
     def _note_cached_function(self, packing: Packing, cached: Any) -> Any:
-        if self._classes_met is None and not (is_the_kernels(home := str(cached.__module__)) and home != "__main__"):
+        if self._rehearsal is None and not (is_the_kernels(home := str(cached.__module__)) and home != "__main__"):
             self.cached_functions[id(cached)] = cached
         return NotImplemented
 
@@ -188,6 +202,14 @@ class Reducer:
         if kind.__name__ != "TypeAliasType" and sys.version_info >= (3, 13) and parameter.has_default():
             options["default"] = parameter.__default__
         return _call_from, (parameter.__module__, kind, arguments, options)
+
+    def _reduce_despite_its_hook(self, packing: Packing, value: Any) -> Any:
+        """A `__reduce__` counts on the import: it looks the object up in a table, or calls its constructor again."""
+        if self._rehearsal and self._rehearsal.ignores_hooks:
+            self._rehearsal.with_hooks.append(value)
+        elif not self._ignores_hooks and id(value) not in self.without_hooks:
+            return self._reduce_unless_by_name(packing, value)
+        return _reduce_instance(value)
 
     def _reduce_unless_by_name(self, packing: Packing, value: Any) -> Any:
         """A sentinel or a decorated function may ask to be found as a global of its module."""
@@ -258,26 +280,21 @@ def _reduce_derived_ctypes_type(kind: Any) -> Any:
     return None
 
 
-def _reduce_member(packing: Packing, member: Any) -> Any:
-    """An enum's member is made as its class is: without its `__new__` and `__init__`."""
-    base: Any = next(base for base in ancestors(type(member)) if is_native(base) or base is object)
-    arguments = () if base is object else base.__getnewargs__(member) if hasattr(base, "__getnewargs__") else None
-    return _reduce_instance(member, base, base.__reduce__(member)[1] if arguments is None else arguments)
-
-
-def _reduce_instance(instance: Any, base: Any = None, arguments: tuple[Any, ...] = ()) -> Any:
-    """Runs none of its class's code, here or there."""
+def _reduce_instance(instance: Any) -> Any:
+    """Runs none of its class's code, here or there. That suits an enum's member too."""
     kind, shape = type(instance), shape_of(type(instance))
+    base: Any = next(base for base in ancestors(kind) if is_native(base) or base is object)
     edits: list[tuple[Any, Any]] = [("__dict__", shape.attributes(instance))] if shape.attributes else []
     for name, slot in shape.slots.items():
         with contextlib.suppress(AttributeError):
             edits.append((name, slot.__get__(instance)))
-    if base is None:
-        base = builtin_base(instance) if issubclass(kind, dict | list | set) else object
-        if base is dict:
-            edits += [((key,), value) for key, value in dict.items(instance)]
-        elif base is not object:
-            edits.append((MEMBERS, list(base.__iter__(instance))))
+    arguments = ()
+    if issubclass(base, dict):
+        edits += [((key,), value) for key, value in base.items(instance)]
+    elif base in _CONTAINERS:
+        edits.append((MEMBERS, list(base.__iter__(instance))))
+    elif base is not object:
+        arguments = base.__getnewargs__(instance) if hasattr(base, "__getnewargs__") else base.__reduce__(instance)[1]
     return _make_instance, (base, kind, arguments), edits, None, None, write
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
+from safe_torch.base.objects import module_of
 from safe_torch.library_state import cached_results
 from safe_torch.library_state.pairing import Pair, Pairing
 from safe_torch.library_state.shapes import Form, ancestors, builtin_base, class_attributes, shape_of
@@ -21,7 +22,7 @@ from safe_torch.library_state.survey import (
     contents_of,
     members_of,
 )
-from safe_torch.variables.origins import globals_of, module_of
+from safe_torch.variables.origins import globals_of
 
 _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__")
 

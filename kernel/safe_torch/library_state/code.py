@@ -11,9 +11,10 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 from zipimport import zipimporter
 
+from safe_torch.base.objects import module_of
 from safe_torch.library_state.caches import for_this_move
 from safe_torch.library_state.shapes import class_attributes
-from safe_torch.variables.origins import file_of, globals_of, module_of
+from safe_torch.variables.origins import file_of, globals_of
 
 NOT_COMPILABLE = (SyntaxError, ValueError, RecursionError)
 

@@ -2,19 +2,21 @@
 
 import re
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from safe_torch.base.objects import module_of
 from safe_torch.library_state.changes import Change, Counterpart, Gone
 from safe_torch.library_state.labels import is_address
 from safe_torch.library_state.machinery import is_machinery
 from safe_torch.library_state.pairing import Pair
 from safe_torch.library_state.shapes import Form, ancestors, is_native_function, shape_of
 from safe_torch.library_state.survey import BY_ADDRESS, MEMBERS, VALUE
-from safe_torch.variables.origins import is_installed, is_standard, library_of, module_of
+from safe_torch.variables.origins import is_installed, is_standard, library_of
 
 _MADE_AGAIN_ON_DEMAND = re.compile(r"cache|memo(?!ry)|interned|(^|_)(locks?|pools?|executors?)$", re.IGNORECASE)
 _CONNECTION_POOLS = ("httpx", "requests", "ssl", "urllib3")
@@ -87,7 +89,7 @@ def is_state(change: Change) -> bool:
         return False
     if change.slot == VALUE and change.form is Form.CACHED_FUNCTION:
         return _is_singleton(change)
-    if is_a_process_id(change):
+    if is_a_process_id(change) or (not sees_the_cells_thread() and _is_out_of_sight_or_for_the_moment(change)):
         return False
     if change.value is Gone and change.form is Form.MODULE and is_installed(change.module):
         return False  # Import order decides which submodules and lazy names a package has.
@@ -97,6 +99,16 @@ def is_state(change: Change) -> bool:
         lists_instances = issubclass(type(change.holder.value), weakref.WeakSet | weakref.WeakValueDictionary)
         return not lists_instances and change.slot != BY_ADDRESS
     return True
+
+
+def sees_the_cells_thread() -> bool:
+    """The copy of a failed process does not. It was also taken inside the cell's `with` blocks."""
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _is_out_of_sight_or_for_the_moment(change: Change) -> bool:
+    is_per_thread = change.form is Form.CONTEXT_VARIABLE or issubclass(type(change.holder.value), threading.local)
+    return is_per_thread or dotted(change) in ("sys.stdout", "sys.stderr")
 
 
 def is_a_process_id(change: Change) -> bool:

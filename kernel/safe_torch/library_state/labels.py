@@ -29,9 +29,8 @@ from safe_torch.library_state.shapes import (
     name_of,
     shape_of,
 )
-from safe_torch.variables.memory import memory_of, plain_array
+from safe_torch.variables.memory import memory_of, plain_array, storage_of
 from safe_torch.variables.origins import globals_of
-from safe_torch.variables.reachable import storage_of
 
 ADDRESS = ("an address",)
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})

@@ -36,6 +36,13 @@ def is_machinery(module: str) -> bool:
     return bool(is_listed) and module != "__main__" and is_installed(module)
 
 
+@for_this_move
+def globals_made_by_compilers() -> set[str]:
+    """Dynamo keeps its compiled code among the globals of what it compiled, and fails if such a name is taken."""
+    manager = globals_of(sys.modules.get("torch._dynamo.utils")).get("CleanupManager")
+    return {hook.name for hooks in manager.instance.values.values() for hook in hooks} if manager else set()
+
+
 def containers_in_machinery() -> Iterator[tuple[tuple[str, str], Any]]:
     """By module and name. Their contents stay behind, but what refers to one must find the new process's own."""
     if "argparse" in sys.modules:  # It is a string, and argparse knows it by its identity.

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from safe_torch.base.objects import module_of
 from safe_torch.base.words import listed
 from safe_torch.library_state import guards, judging
 from safe_torch.library_state.changes import Change, changes_in, place_of
@@ -17,7 +18,7 @@ from safe_torch.library_state.machinery import containers_in_machinery, is_machi
 from safe_torch.library_state.pairing import Pair, Pairing
 from safe_torch.library_state.shapes import CACHED_FUNCTION, Form, is_native_function, shape_of
 from safe_torch.library_state.survey import MEMBERS
-from safe_torch.variables.origins import is_installed, library_of, module_of
+from safe_torch.variables.origins import is_installed, library_of
 
 _PICKLED_UNASKED = (dict, list, set, bytearray)
 _MOST_PLACES = {True: 3, False: 50}  # by whether the library is installed

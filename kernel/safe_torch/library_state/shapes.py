@@ -13,9 +13,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from safe_torch.base.objects import module_of
 from safe_torch.library_state.caches import table_for_this_move
 from safe_torch.library_state.machinery import is_machinery
-from safe_torch.variables.origins import is_the_kernels, library_of, module_of
+from safe_torch.variables.origins import is_the_kernels, library_of
 
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8

@@ -7,9 +7,10 @@ import types
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from safe_torch.base.objects import module_of
 from safe_torch.library_state.cached_results import results_of
 from safe_torch.library_state.labels import ATOMS, is_address, label_of, token_of
-from safe_torch.library_state.machinery import is_machinery
+from safe_torch.library_state.machinery import globals_made_by_compilers, is_machinery
 from safe_torch.library_state.shapes import (
     Form,
     Shape,
@@ -19,7 +20,7 @@ from safe_torch.library_state.shapes import (
     is_a_ctypes_type,
     shape_of,
 )
-from safe_torch.variables.origins import globals_of, is_the_kernels, module_of
+from safe_torch.variables.origins import globals_of, is_the_kernels
 from safe_torch.variables.reasons import CannotMove
 
 # A slot is an attribute's name; a dictionary's key, in a tuple of one; the position among `members` of a key that is
@@ -109,7 +110,10 @@ def contents_of(value: Any, shape: Shape) -> Contents:
         module = str(globals_of(value).get("__name__"))
         if is_the_kernels(module):
             return _NOTHING, (), None
-        return {**_definitions(globals_of(value), module), "__dict__": globals_of(value)}, (), None
+        definitions = _definitions(globals_of(value), module)
+        for name in globals_made_by_compilers() & definitions.keys():
+            del definitions[name]
+        return {**definitions, "__dict__": globals_of(value)}, (), None
     slots: dict[Slot, Any] = _state_in(shape.attributes(value)) if shape.attributes else {}
     for name, slot in shape.slots.items():
         with contextlib.suppress(AttributeError):

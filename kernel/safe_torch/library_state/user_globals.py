@@ -18,6 +18,7 @@ from itertools import islice
 from typing import Any
 
 from safe_torch.base import objects
+from safe_torch.base.objects import module_of
 from safe_torch.library_state import code, guards
 from safe_torch.library_state.by_value import Call, Reducer, attributes_to_send
 from safe_torch.library_state.changes import Change, Gone
@@ -25,7 +26,8 @@ from safe_torch.library_state.judging import HOLDS_AN_ADDRESS, Unit, is_a_proces
 from safe_torch.library_state.labels import ATOMS, is_address
 from safe_torch.library_state.pairing import Pair
 from safe_torch.library_state.plan import Plan
-from safe_torch.variables.origins import file_of, globals_of, is_installed, is_standard, library_of, module_of
+from safe_torch.library_state.shapes import class_attributes
+from safe_torch.variables.origins import file_of, globals_of, is_installed, is_standard, library_of
 from safe_torch.variables.reasons import CannotMove
 
 _LOOKED_AT = 10_000  # references, in the search for addresses
@@ -56,6 +58,12 @@ class UserGlobals:
             return []
         change.value = self._substitute_global(change, reason)
         return [] if change.value is Gone else [unit]
+
+    def interned_strings(self) -> list[str]:
+        """Code may compare them by identity, with a constant of its own."""
+        values = (change.value for _, changes in self._plan.users_modules for change in changes)
+        names = {id(value): value for value in values if type(value) is str and len(value) > 1}
+        return [name for name in names.values() if sys.intern(name[0] + name[1:]) is name]
 
     def refuse_addresses(self, value: Any) -> None:
         if self._holds_an_address(value):
@@ -101,9 +109,15 @@ class UserGlobals:
 
     def _obstacle_to(self, place: str, value: Any) -> str:
         """Each class that it leads to is checked by itself, and goes without an attribute that cannot."""
-        with self._reducer.listing_classes() as classes:
-            reason = HOLDS_AN_ADDRESS if self._holds_an_address(value) else self._rehearse(place, value)
-        for kind in classes:
+        for ignore_hooks in (True, False):  # A hook may be there to leave a file or an address behind.
+            with self._reducer.rehearsing(ignore_hooks) as met:
+                reason = self._rehearse(place, value)
+            if ignore_hooks and not reason and self._holds_an_address(value):
+                reason = HOLDS_AN_ADDRESS
+            if not (reason and met.with_hooks):
+                break
+        self._reducer.without_hooks |= {id(each): each for each in met.with_hooks}
+        for kind in met.classes:
             if id(kind) not in self._checked_classes:
                 self._checked_classes.add(id(kind))
                 self._check_class(place, kind)
@@ -122,6 +136,8 @@ class UserGlobals:
 
     def _holds_an_address(self, value: Any) -> bool:
         def is_closed(item: Any) -> bool:
+            if "__getstate__" in class_attributes(type(item)):  # It decides for itself what is sent.
+                return True
             return type(item) not in _CONTAINERS and module_of(type(item)) not in self._users
 
         shared = self._plan.paired
@@ -188,25 +204,24 @@ def _first_constant(statements: list[ast.stmt]) -> Any:
 
 def _decorated_again(module: str, statements: list[ast.stmt], value: Any) -> Call | None:
     """Only if nothing but libraries would be called, and the file still has the function that is in use."""
+    scope = globals_of(sys.modules.get(module))
     match statements:
-        case [ast.FunctionDef(decorator_list=[_, *_]) as definition]:
-            pass
+        case [ast.FunctionDef(name, arguments, _, [_, *_] as decorators, returns)]:
+            function, evaluated = name, [*decorators, arguments, *filter(None, [returns])]
+        case [ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(), [ast.Name(function)]) as call)]:
+            decorators, evaluated = [], [call]  # `fast = torch.compile(step)`
         case _:
             return None
-    scope = globals_of(sys.modules.get(module))
-    evaluated = [*definition.decorator_list, definition.args, *filter(None, [definition.returns])]
     calls = [node.func for part in evaluated for node in ast.walk(part) if isinstance(node, ast.Call)]
-    if not all(_is_a_librarys(callee, scope) for callee in (*definition.decorator_list, *calls)):
+    if not (decorators or callable(value)) or not all(_is_a_librarys(each, scope) for each in (*decorators, *calls)):
         return None
     held = (found.item for found in objects.walk({0: value}, limit=_LOOKED_AT, depth=6))
     own = (item.__code__ for item in held if type(item) is types.FunctionType and item.__globals__ is scope)
-    if not any(
-        each.co_name == definition.name and code.is_on_disk(module, each) and not each.co_freevars for each in own
-    ):
+    if not any(each.co_name == function and code.is_on_disk(module, each) and not each.co_freevars for each in own):
         return None
     flags = __future__.annotations.compiler_flag if scope.get("annotations") is __future__.annotations else 0
-    compiled = compile(ast.Module([definition], []), file_of(module) or module, "exec", flags, dont_inherit=True)
-    return Call(_define, module, definition.name, marshal.dumps(compiled))
+    compiled = compile(ast.Module(statements, []), file_of(module) or module, "exec", flags, dont_inherit=True)
+    return Call(_define, module, name, marshal.dumps(compiled))
 
 
 def _is_a_librarys(callee: ast.expr, scope: dict[str, Any]) -> bool:

@@ -16,13 +16,14 @@ import io
 import marshal
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from safe_torch.base.words import listed
 from safe_torch.library_state import cached_results, caches, called_setters, changes, code, modules, native_libraries
 from safe_torch.library_state.by_value import Reducer
-from safe_torch.library_state.judging import Unit, dotted
+from safe_torch.library_state.judging import Unit, dotted, sees_the_cells_thread
+from safe_torch.library_state.machinery import globals_made_by_compilers
 from safe_torch.library_state.native_state import LIBRARIES_WITH_SETTINGS
 from safe_torch.library_state.native_state.process import cell_sources
 from safe_torch.library_state.native_state.setting import When
@@ -38,7 +39,7 @@ from safe_torch.variables.origins import globals_of
 from safe_torch.variables.packing import Peer, stand_ins
 from safe_torch.variables.reasons import CannotMove, reason_for
 from safe_torch.variables.save import Saver
-from safe_torch.variables.steps import BETWEEN_STEPS, SURVEY, Progress, Step
+from safe_torch.variables.steps import BETWEEN_STEPS, SURVEY, Step, StepReporter
 from safe_torch.variables.stream import Writer, dumps, loads
 
 
@@ -72,6 +73,7 @@ class Survey(NamedTuple):
 
 class Shared(NamedTuple):
     places: list[int | tuple[str, str]]  # a number in the survey, or a module and a name
+    interned: list[str]
 
 
 class LateSetting(NamedTuple):
@@ -89,6 +91,12 @@ class LibrarySender:
         self._lost_settings: dict[str, str] = {}
         self._cells = [*host.start_up_code(), *("".join(entry[2]) for entry in cell_sources().values())]
         self._listing = modules.listing()
+        if not sees_the_cells_thread():
+            what = "the cell's thread's own state, such as torch's gradient mode and context variables"
+            self._lost_settings[what] = "it cannot be read at a failure"
+
+    def is_a_variable(self, key: Hashable) -> bool:
+        return key in self._host.namespace and key not in globals_made_by_compilers()
 
     def read_settings(self) -> None:
         """Before the process is made ready to pickle, which changes some."""
@@ -129,8 +137,9 @@ class LibrarySender:
         self._users_units = self._globals.units()
         self._plan.hold_back_the_unmovable(lambda unit: self._rehearse(unit.library, _call_for(unit)))
         shared = self._plan.shared_containers(but=set(map(id, stand_ins(self._host.namespace, None))))
-        self._conversation.send(Shared([place for place, _ in shared]))
-        saver.share([container for _, container in shared])
+        interned = self._globals.interned_strings()
+        self._conversation.send(Shared([place for place, _ in shared], interned))
+        saver.share([*(container for _, container in shared), *interned])
 
     def items_before_variables(self) -> list[Item]:
         """They follow the modules and the classes among the variables."""
@@ -204,9 +213,9 @@ class LibrarySender:
     def _saved_globals(self, module: str) -> bytes:
         """Those that can do without the survey, which then finds what is missing or differs."""
         scope, sink = globals_of(sys.modules[module]), io.BytesIO()
-        peer = Peer(Reducer([module]), was_surveyed=module.__eq__)
+        peer = Peer(Reducer([module], ignores_hooks=True), was_surveyed=module.__eq__)
         saver = Saver(
-            Writer(sink, Progress(lambda *_: self._conversation.tick())), scope, self._host.namespace, peer, None
+            Writer(sink, StepReporter(lambda *_: self._conversation.tick())), scope, self._host.namespace, peer, None
         )
         for name, value in list(scope.items()) if SURVEY not in self._skipped else ():
             if name not in modules.MADE_BY_THE_IMPORT and not (type(value) is int and value == self._host.pid):
@@ -278,8 +287,9 @@ class LibraryReceiver:
         settings = conversation.receive(Settings)
         self._restore(settings.settings)
         surveyed = self._send_survey(settings.is_shallow)
-        places = conversation.receive(Shared).places
-        return surveyed, [surveyed[place] if isinstance(place, int) else _global(*place) for place in places]
+        places, interned = conversation.receive(Shared)
+        containers = (surveyed[place] if isinstance(place, int) else _global(*place) for place in places)
+        return surveyed, [*containers, *map(sys.intern, interned)]
 
     def take(self, result: object) -> None:
         """What an item's call returned."""

@@ -12,7 +12,7 @@ from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.gpu.placement import Placement
 from safe_torch.variables.load import Loader, put_on_devices, ready_to_load
 from safe_torch.variables.reasons import reason_for
-from safe_torch.variables.steps import BETWEEN_STEPS, Progress, Report, Step
+from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step, StepReporter
 from safe_torch.variables.unpacking import CleanUp, Unpacking
 
 
@@ -20,7 +20,7 @@ def receive(
     stream: socket.socket, host: Host, progress: Report, devices: Devices | None = None, fetched_file: int | None = None
 ) -> "Arrival":
     """Raises EOFError if the sender leaves early."""
-    with contextlib.closing(Conversation(stream, Progress(progress))) as conversation, ready_to_load():
+    with contextlib.closing(Conversation(stream, StepReporter(progress))) as conversation, ready_to_load():
         arrival = Arrival(conversation, host, devices or current_devices(), fetched_file)
         try:
             arrival.receive()

@@ -15,13 +15,13 @@ from safe_torch.variables.gpu.fetching import Fetched, proven
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.origins import globals_of_the_users_modules
 from safe_torch.variables.save import Saver, in_loading_order, ready_to_pickle
-from safe_torch.variables.steps import Progress, Report, Skip
+from safe_torch.variables.steps import Report, Skip, StepReporter
 
 _SOCKET_BUFFER_BYTES = 4 << 20
 
 
 @dataclass
-class Departure:
+class SendResult:
     """For the old process, whose objects have the same ids as this copy's."""
 
     lost: dict[str, str]  # by variable, why
@@ -37,13 +37,13 @@ def send(
     progress: Report,
     skip: Skip | None = None,
     fetched: Sequence[Fetched] = (),
-) -> Departure:
+) -> SendResult:
     """The receiver must be running at the same time. Raises EOFError or OSError if it leaves."""
     pause_for_good()  # Finalizers must not act on what the original process still uses.
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
-    values = {key: host.namespace[key] for key in keys if key in host.namespace}
-    with contextlib.closing(Conversation(stream, Progress(progress, skip))) as conversation:
+    with contextlib.closing(Conversation(stream, StepReporter(progress, skip))) as conversation:
         libraries = LibrarySender(conversation, host)
+        values = {key: host.namespace[key] for key in keys if libraries.is_a_variable(key)}
         libraries.read_settings()
         if torch := sys.modules.get("torch"):
             torch.set_default_device(None)
@@ -58,7 +58,7 @@ def send(
             rounds.send([key for key in values if not issubclass(type(values[key]), types.ModuleType | type)], [], True)
             rounds.send([], libraries.items_after_variables(), is_final=True)
             conversation.send(Summary(rounds.lost, libraries.losses(), saver.notes(rounds.lost), copies.device_state))
-    return Departure(rounds.lost, rounds.clean_ups, libraries.attributes_left())
+    return SendResult(rounds.lost, rounds.clean_ups, libraries.attributes_left())
 
 
 class _Rounds:
