@@ -110,6 +110,12 @@ run, steps, recent = Run("first"), Steps(1, 2), Recent(3)
 
 @contextlib.contextmanager
 def scope(): yield SEED
+class classproperty(property):
+    def __get__(self, instance, kind): return self.fget(kind)
+class Named:
+    @classproperty
+    @scope()
+    def name(cls): return cls.__name__
 @functools.cache
 def split(name, *, fold=0): return random.random()
 class Data:
@@ -148,6 +154,8 @@ class Plugin:
     "def install(hooks): hooks.append(Job); return RATE",
     "site-packages/framework.py": "class Job: pass\nimport local_settings\nhooks = []\n"
     "class Own(local_settings.Job): rate = local_settings.install(hooks)",
+    "site-packages/host/__init__.py": "import os; __path__.append(os.path.abspath('plugins'))",
+    "plugins/extra.py": "value = 8" + EFFECTS,
     "vendor/tool.py": "import os; pid_of_import = [os.getpid()]; print(file=open('tool', 'a'))",
     "vendor/tool-1.dist-info/RECORD": "tool.py,,\n",
 }
@@ -156,6 +164,7 @@ import atexit, ctypes, dataclasses, functools, importlib, importlib.resources, i
 import os, pickle, random, sys, typing
 sys.path += [os.path.abspath(folder) for folder in ("", "site-packages", "vendor", "zipped.zip")]
 import framework, local_settings, project, bare.part, swapped, callable as it, edited, removed, tool, zipped
+import host.extra
 from project import things as m
 from project.things import Point, MISSING, split
 _spec = importlib.util.spec_from_file_location("by_path", "elsewhere/by_path.py")
@@ -200,7 +209,7 @@ def move(request, tmp_path_factory):
 def test_nothing_happens_twice_and_nothing_is_lost(move):
     assert not (move.lost or move.lost_otherwise or move.notes), (move.lost, move.lost_otherwise)
     assert move.value("effects()") == move.value("before")
-    assert len(move.value("before[1]")) == 9
+    assert len(move.value("before[1]")) == 10
 
 
 @pytest.mark.parametrize(
@@ -226,12 +235,12 @@ def test_nothing_happens_twice_and_nothing_is_lost(move):
         "isinstance(m.Mine(), m.Runs) and isinstance(range(1), m.Shape) and fails(m.Shape, TypeError)",
         "node = m.Node((1, 2)); m.Node(next=ctypes.pointer(node)).next[0].values[1] == 2 and m.absolute(-1.5) == 1.5",
         "(m.config.rate, m.config.source, m.proxy.count(3), m.sized.size) == (1, 'file', 1, 4)",
-        "MISSING is m.MISSING and m.run.name == 'first'",
+        "MISSING is m.MISSING and m.run.name == 'first' and m.Named.name == 'Named'",
         "m.steps == (1, 2) and list(m.recent.items()) == [('b', 0), ('a', 3)]",
         "draws() == drawn and m.Data.batch.cache_info().currsize == 2 and split('b') != split('a')",
         "m.HEADER.size == 4 and m.LOCK.acquire(False)",
         "json.dumps(m.sized) == '\"patched\"'",
-        "(bare.part.value, by_path.f(), swapped.rate, it(), zipped.f()) == (1, 2, 3, 4, 6)",
+        "(bare.part.value, by_path.f(), swapped.rate, it(), zipped.f(), host.extra.value) == (1, 2, 3, 4, 6, 8)",
         "swapped is __import__('swapped') and 'return 6' in inspect.getsource(zipped.f)",
         "importlib.resources.files('project').joinpath('data/table.txt').read_text() == 'rows'",
         "framework.hooks == [local_settings.Job] == list(framework.Own.__bases__) and framework.Own.rate == 5",

@@ -8,6 +8,7 @@ then given the attributes that it had. What its statement did elsewhere arrives 
 import _abc  # type: ignore[import-not-found]
 import abc
 import contextlib
+import copyreg
 import ctypes
 import enum
 import io
@@ -55,7 +56,7 @@ _TYPE_PARAMETERS = ("TypeVar", "ParamSpec", "TypeVarTuple", "TypeAliasType")
 _Reduce = Callable[[Packing, Any], Any]
 
 
-class Call:
+class CallOnLoad:
     """Pickles as the result of a call, which is made as soon as its arguments have loaded."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
@@ -65,7 +66,7 @@ class Call:
         return self._reduced
 
 
-class Rehearsal(NamedTuple):
+class MetInRehearsal(NamedTuple):
     """What a trial pickling has met of the user's modules. It leaves out the attributes of classes."""
 
     ignores_hooks: bool
@@ -73,7 +74,7 @@ class Rehearsal(NamedTuple):
     with_hooks: list[Any]  # instances whose class has a `__reduce__`
 
 
-class Reducer:
+class ByValueReducer:
     """Asked first about every object. `users` names the modules whose definitions travel by value."""
 
     def __init__(self, users: Collection[str], ignores_hooks: bool = False) -> None:
@@ -81,16 +82,16 @@ class Reducer:
         self._by_type: dict[int, tuple[_Reduce | None, type]] = {}
         self._tokens: dict[int, tuple[list[type], type]] = {}
         # What to send in place of an object, by its id, and of a class's attribute, by the class's id and the name.
-        self.substitutes: dict[int, Call] = {}
+        self.substitutes: dict[int, CallOnLoad] = {}
         self.attribute_substitutes: dict[tuple[int, str], Any] = {}
         self.cached_functions: dict[int, Any] = {}  # those that were sent, by id
         self.native_libraries: set[str] = set()  # the files of those that were sent
         self.without_hooks: dict[int, Any] = {}  # by id, instances that are sent as they are, whatever they ask for
-        self._rehearsal: Rehearsal | None = None
+        self._rehearsal: MetInRehearsal | None = None
 
     @contextlib.contextmanager
-    def rehearsing(self, ignore_hooks: bool) -> Iterator[Rehearsal]:
-        self._rehearsal = rehearsal = Rehearsal(ignore_hooks, [], [])
+    def rehearsing(self, ignore_hooks: bool) -> Iterator[MetInRehearsal]:
+        self._rehearsal = rehearsal = MetInRehearsal(ignore_hooks, [], [])
         try:
             yield rehearsal
         finally:
@@ -112,6 +113,10 @@ class Reducer:
             types.ModuleType: lambda _, module: modules.reduce_module(module),
             types.CodeType: lambda *_: NotImplemented if self._rehearsal is None else (int, ()),
             CACHED_FUNCTION: self._note_cached_function,
+            property: _reduce_descriptor,
+            classmethod: _reduce_descriptor,
+            staticmethod: _reduce_descriptor,
+            contextlib._GeneratorContextManager: _reduce_unused_context,
             struct.Struct: lambda _, layout: (type(layout), (layout.format,)),
             io.TextIOWrapper: _reduce_file,
             io.BufferedReader: _reduce_file,
@@ -120,6 +125,8 @@ class Reducer:
         }
         if reduce := next((reduce for base, reduce in by_base.items() if type.__subclasscheck__(base, kind)), None):
             return reduce
+        if kind in copyreg.dispatch_table:
+            return None
         if module_of(kind) in ("typing", "typing_extensions") and kind.__name__ in _TYPE_PARAMETERS:
             return self._reduce_type_parameter
         if issubclass(kind, enum.Enum):
@@ -173,7 +180,12 @@ class Reducer:
         # An attribute may be an instance of the class, which cannot be loaded or hashed before the methods are there.
         rest = [name for name in attributes if name not in body]
         rest.sort(key=lambda name: (name != "__parameters__", not _is_a_method(attributes[name])))
-        return _make_class, making, [Call(_set_on_class, kind, name, attributes[name]) for name in rest], *_NO_MORE
+        return (
+            _make_class,
+            making,
+            [CallOnLoad(_set_on_class, kind, name, attributes[name]) for name in rest],
+            *_NO_MORE,
+        )
 
     def _note_cached_function(self, packing: Packing, cached: Any) -> Any:
         if self._rehearsal is None and not (is_the_kernels(home := str(cached.__module__)) and home != "__main__"):
@@ -296,6 +308,26 @@ def _reduce_instance(instance: Any) -> Any:
     elif base is not object:
         arguments = base.__getnewargs__(instance) if hasattr(base, "__getnewargs__") else base.__reduce__(instance)[1]
     return _make_instance, (base, kind, arguments), edits, None, None, write
+
+
+def _reduce_descriptor(packing: Packing, descriptor: Any) -> Any:
+    """For a subclass, such as the many called `classproperty`."""
+    kind, shape = type(descriptor), shape_of(type(descriptor))
+    if module_of(kind) in ("builtins", "abc") or not shape.wrapped:
+        return NotImplemented
+    edits = [("__dict__", shape.attributes(descriptor))] if shape.attributes else []
+    return _make_descriptor, (kind, shape.wrapped(descriptor)), edits, None, None, write
+
+
+def _make_descriptor(kind: type, functions: tuple[Any, ...]) -> Any:
+    descriptor = native_method(kind, "__new__")(kind)
+    native_method(kind, "__init__")(descriptor, *functions)
+    return descriptor
+
+
+def _reduce_unused_context(packing: Packing, context: Any) -> Any:
+    """One that serves as a decorator holds a generator that it never starts."""
+    return (type(context), (context.func, context.args, context.kwds)) if "args" in vars(context) else NotImplemented
 
 
 def _make_instance(base: Any, kind: type, arguments: tuple[Any, ...]) -> Any:

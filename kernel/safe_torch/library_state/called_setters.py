@@ -28,13 +28,13 @@ _SETS_SOMETHING = re.compile(
 _CARRIED_AS_SETTINGS = (("gc", "enable"), ("gc", "disable"))
 
 
-class Source(NamedTuple):
+class SourceText(NamedTuple):
     text: str
     scope: dict[str, Any]  # the globals that it ran with
 
 
 @dataclass(frozen=True)
-class Call:
+class SetterCall:
     module: str
     name: str
     # How the source passes what the getter returns: whole, as positional arguments, or by these keywords.
@@ -91,7 +91,10 @@ class Assignment:
         return f"setting {'.'.join((self.module, *self.path, self.name)).replace('.()', '()')}"
 
     def is_native(self) -> bool:
-        return shape_of(type(self._owner())).form is Form.NATIVE
+        try:
+            return shape_of(type(self._owner())).form is Form.NATIVE
+        except AttributeError:  # The statement failed too.
+            return False
 
     def _owner(self) -> Any:
         found: Any = sys.modules[self.module]
@@ -106,7 +109,7 @@ class Assignment:
         setattr(self._owner(), self.name, value)
 
 
-Setter = Call | Assignment
+Setter = SetterCall | Assignment
 
 
 def restore(setter: Setter, value: Any) -> None:
@@ -116,7 +119,7 @@ def restore(setter: Setter, value: Any) -> None:
             raise CannotMove("it has to be done again")
 
 
-def native_setters(sources: list[Source], covered: Collection[str], tick: Callable[[], None]) -> dict[Setter, bool]:
+def native_setters(sources: list[SourceText], covered: Collection[str], tick: Callable[[], None]) -> dict[Setter, bool]:
     """The candidates, each with whether anything leads to it. Leaves out the modules and libraries in `covered`."""
     found: dict[Setter, bool] = {}
     for statement, names, may_have_run in _statements(sources, tick):
@@ -164,7 +167,7 @@ def _bodies(scope: ast.AST) -> Iterator[ast.AST]:
             yield from _bodies(statement)
 
 
-def _statements(sources: list[Source], tick: Callable[[], None]) -> Iterator[tuple[ast.stmt, _Names, bool]]:
+def _statements(sources: list[SourceText], tick: Callable[[], None]) -> Iterator[tuple[ast.stmt, _Names, bool]]:
     """Every statement, with whether it may have run: a function's only if code that may have run uses its name."""
     waiting: defaultdict[str, list[tuple[ast.AST, _Names]]] = defaultdict(list)
     used: set[str] = set()
@@ -221,7 +224,7 @@ def _setter_in(statement: ast.stmt, names: _Names) -> Setter | None:
             return None
     if module is None or name not in globals_of(sys.modules.get(module)) or (module, name) in _CARRIED_AS_SETTINGS:
         return None
-    return Call(module, name, _passing_in(call)) if _SETS_SOMETHING.search(name) else None
+    return SetterCall(module, name, _passing_in(call)) if _SETS_SOMETHING.search(name) else None
 
 
 def _passing_in(call: ast.Call) -> Literal["whole", "spread"] | tuple[str, ...]:

@@ -29,6 +29,7 @@ from safe_torch.library_state.shapes import (
     name_of,
     shape_of,
 )
+from safe_torch.variables.gpu.barrier import is_another_librarys_device_array
 from safe_torch.variables.memory import memory_of, plain_array, storage_of
 from safe_torch.variables.origins import globals_of
 
@@ -131,7 +132,7 @@ class _Reading:
     def native(self, value: Any) -> Hashable:
         try:
             return self._native(value, depth=0)
-        except Exception as error:
+        except Exception as error:  # the object's own code
             raise Unreadable from error
 
     def _native(self, value: Any, depth: int) -> Hashable:
@@ -154,10 +155,12 @@ class _Reading:
         if is_a(value, "sqlite3", "Connection"):
             schema = value.execute("select * from sqlite_master").fetchall()
             return value.total_changes, zlib.crc32(repr(schema).encode())
+        if is_another_librarys_device_array(value):  # No copy of a process may call the GPU's driver.
+            raise Unreadable
         defined = {name for base in ancestors(type(value))[:-1] for name in class_attributes(base)}
         if not defined.isdisjoint(_PICKLING_HOOKS):
             reduced = None
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception):  # A library's object need not be picklable.
                 reduced = value.__reduce_ex__(2)
             if reduced is not None:
                 return self._part(reduced, depth)
@@ -186,7 +189,7 @@ class _Reading:
             return self._native(value, depth)
         except _TooLarge:
             raise
-        except Exception:
+        except Exception:  # the part's own code
             return shape.name
 
     def _array(self, array: Any, depth: int) -> Hashable:

@@ -111,22 +111,20 @@ def _as_the_users(key: str, module: Any) -> UserModule | None:
     name = scope.get("__name__") if is_module else key
     name = name if type(name) is str and sys.modules.get(name) is module else key
     library = library_of(name)
-    if is_the_kernels(name) or library in _ALWAYS_LIBRARIES or (file_of(library) and is_installed(library)):
-        return None
     file, spec = file_of(name), scope.get("__spec__")
+    if is_the_kernels(name) or library in _ALWAYS_LIBRARIES:
+        return None
+    if file_of(library) and is_installed(library) and not os.path.isabs(file or ""):  # else it may be a plug-in
+        return None
     path = list(map(str, scope["__path__"])) if is_module and scope.get("__path__") is not None else None
     if file is None and spec is None and type(module) is not types.ModuleType:
         file = _file_that_would_be_imported(name)
     places = [file] if file is not None else path
-    if not places or any(_is_a_librarys(place, library) for place in places) or not all(map(_is_a_path, places)):
+    if not places or any(_is_a_librarys(place, library) for place in places) or places[0].startswith("<"):
         return None
     loader, doc = scope.get("__loader__"), scope.get("__doc__")
     archive = os.path.join(loader.archive, loader.prefix) if type(loader) is zipimport.zipimporter else None
     return UserModule(name, file, path, doc if type(doc) is str else None, archive, is_module)
-
-
-def _is_a_path(place: str) -> bool:
-    return not place.startswith("<")
 
 
 def _file_that_would_be_imported(name: str) -> str | None:
@@ -140,6 +138,8 @@ def _is_a_librarys(place: str, library: str) -> bool:
     folders = place.split(os.sep)
     if place.startswith(os.path.dirname(os.__file__) + os.sep) or {"site-packages", "dist-packages"} & set(folders):
         return True
+    if library in sys.stdlib_module_names and place.startswith(os.path.join(sys.base_prefix, "lib")):
+        return True
     homes = (os.sep.join(folders[:end]) for end, part in enumerate(folders) if library_of(part) == library)
     return any(library in _installed_in(home) for home in homes)
 
@@ -151,7 +151,7 @@ def _installed_in(folder: str) -> set[str]:
     return {library_of(line.partition("/")[0]) for record in records for line in record.splitlines()}
 
 
-Fill = Callable[[str, types.ModuleType], None]
+Fill = Callable[[str], None]
 
 
 class Importer:
@@ -266,12 +266,15 @@ class Importer:
 
     def exec_module(self, module: types.ModuleType) -> None:
         module.__spec__ = self._listing.users[module.__name__].spec()
-        self._fill(module.__name__, module)
+        self._fill(module.__name__)
 
 
 def reduce_module(module: types.ModuleType) -> Any:
     name = globals_of(module).get("__name__", "")
-    if sys.modules.get(name) is not module:
+    listed = sys.modules.get(name)
+    # A lazy package may have listed a second copy of itself, as transformers does. The two are alike.
+    is_a_twin = type(listed) is type(module) is not types.ModuleType and file_of(name) == vars(module).get("__file__")
+    if listed is not module and not is_a_twin:
         return NotImplemented
     return import_from, (name, file_of(name))
 

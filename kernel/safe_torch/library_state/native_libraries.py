@@ -66,7 +66,7 @@ def _loaded() -> list[str]:
 def loaded_by_the_user(sent: Collection[str], sources: Collection[str]) -> dict[str, bool]:
     """Those that were sent, or that the user's code mentions or keeps beside it. True for the user's own."""
     imported = {os.path.realpath(file) for name in list(sys.modules) if (file := file_of(name) or "").endswith(".so")}
-    here, found = os.getcwd() + os.sep, {}
+    here, found = os.readlink("/proc/self/cwd") + os.sep, {}  # It works in a folder that was deleted.
     for file in set(_loaded()) - imported - {os.path.realpath(sys.executable)}:
         is_installed = file.startswith((*_SYSTEM_FOLDERS, f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"))
         is_own = not is_installed and "-packages/" not in file

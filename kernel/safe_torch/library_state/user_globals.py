@@ -20,7 +20,7 @@ from typing import Any
 from safe_torch.base import objects
 from safe_torch.base.objects import module_of
 from safe_torch.library_state import code, guards
-from safe_torch.library_state.by_value import Call, Reducer, attributes_to_send
+from safe_torch.library_state.by_value import ByValueReducer, CallOnLoad, attributes_to_send
 from safe_torch.library_state.changes import Change, Gone
 from safe_torch.library_state.judging import HOLDS_AN_ADDRESS, Unit, is_a_process_id
 from safe_torch.library_state.labels import ATOMS, is_address
@@ -39,7 +39,9 @@ Rehearse = Callable[[str, Any], str]
 
 
 class UserGlobals:
-    def __init__(self, plan: Plan, reducer: Reducer, users: Collection[str], rehearse: Rehearse, old_pid: int) -> None:
+    def __init__(
+        self, plan: Plan, reducer: ByValueReducer, users: Collection[str], rehearse: Rehearse, old_pid: int
+    ) -> None:
         self._plan, self._reducer, self._users, self._rehearse, self._old_pid = plan, reducer, users, rehearse, old_pid
         self._checked_classes: set[int] = set()
         self._partial_copies: dict[int, dict[Any, Any]] = {}
@@ -78,7 +80,7 @@ class UserGlobals:
             value = change.value
             is_atom = type(value) in ATOMS and not (type(value) is int and is_address(value))
             if is_a_process_id(change) and value == self._old_pid:
-                change.value = Call(os.getpid)
+                change.value = CallOnLoad(os.getpid)
             if is_atom or value is Gone or self._plan.counterpart_of(value) is not None:
                 simple.append(change)
                 continue
@@ -152,11 +154,11 @@ class UserGlobals:
 
     def _substitute(self, module: str, path: tuple[str, ...], value: Any, reason: str, holder: Any, step: str) -> Any:
         place, statements = ".".join((module, *path)), _statements_about(module, path)
-        if definition := _decorated_again(module, statements, value):
+        if id(value) not in self._reducer.substitutes and (definition := _decorated_again(module, statements, value)):
             self._reducer.substitutes[id(value)] = definition
             if _has_attributes_used(module, path[-1]):
                 self._plan.name(module, place, "it was decorated again, and lacks what was added to it afterwards")
-            return definition
+            return value
         self._plan.name(module, place, reason)
         if type(value) is dict:
             if id(value) not in self._partial_copies:
@@ -202,7 +204,7 @@ def _first_constant(statements: list[ast.stmt]) -> Any:
     return Gone
 
 
-def _decorated_again(module: str, statements: list[ast.stmt], value: Any) -> Call | None:
+def _decorated_again(module: str, statements: list[ast.stmt], value: Any) -> CallOnLoad | None:
     """Only if nothing but libraries would be called, and the file still has the function that is in use."""
     scope = globals_of(sys.modules.get(module))
     match statements:
@@ -221,7 +223,7 @@ def _decorated_again(module: str, statements: list[ast.stmt], value: Any) -> Cal
         return None
     flags = __future__.annotations.compiler_flag if scope.get("annotations") is __future__.annotations else 0
     compiled = compile(ast.Module(statements, []), file_of(module) or module, "exec", flags, dont_inherit=True)
-    return Call(_define, module, name, marshal.dumps(compiled))
+    return CallOnLoad(_define, module, name, marshal.dumps(compiled))
 
 
 def _is_a_librarys(callee: ast.expr, scope: dict[str, Any]) -> bool:

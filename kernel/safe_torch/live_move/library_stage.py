@@ -5,7 +5,7 @@ Imports           ->
                   <-   Wanted, for each of the user's modules that a library imports
 Globals           ->
                   <-   Imported
-Settings          ->
+EarlySettings     ->
                   <-   Survey
 Shared            ->
 """
@@ -15,13 +15,12 @@ import functools
 import io
 import marshal
 import sys
-import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from safe_torch.base.words import listed
 from safe_torch.library_state import cached_results, caches, called_setters, changes, code, modules, native_libraries
-from safe_torch.library_state.by_value import Reducer
+from safe_torch.library_state.by_value import ByValueReducer, CallOnLoad
 from safe_torch.library_state.judging import Unit, dotted, sees_the_cells_thread
 from safe_torch.library_state.machinery import globals_made_by_compilers
 from safe_torch.library_state.native_state import LIBRARIES_WITH_SETTINGS
@@ -37,7 +36,7 @@ from safe_torch.variables import origins
 from safe_torch.variables.load import load
 from safe_torch.variables.origins import globals_of
 from safe_torch.variables.packing import Peer, stand_ins
-from safe_torch.variables.reasons import CannotMove, reason_for
+from safe_torch.variables.reasons import reason_for
 from safe_torch.variables.save import Saver
 from safe_torch.variables.steps import BETWEEN_STEPS, SURVEY, Step, StepReporter
 from safe_torch.variables.stream import Writer, dumps, loads
@@ -62,7 +61,7 @@ class Imported(NamedTuple):
     already_there: list[str]  # those of the user's modules that every process starts with
 
 
-class Settings(NamedTuple):
+class EarlySettings(NamedTuple):
     settings: dict[str, bytes]
     is_shallow: bool  # of the survey that is wanted
 
@@ -114,7 +113,7 @@ class LibrarySender:
         edited = code.edited_modules(roots.keys() - users.keys(), self._host.started)
         pairing.prepare(roots, should_stop=conversation.has_input)
         imported = self._serve_imports()
-        conversation.send(Settings(self._early, is_shallow))
+        conversation.send(EarlySettings(self._early, is_shallow))
         pairing.prepare(roots, should_stop=conversation.has_input)
         fresh_roots, descriptions = marshal.loads(conversation.receive(Survey).marshalled)
         pairing.pair_up(roots, fresh_roots, descriptions)
@@ -127,7 +126,7 @@ class LibrarySender:
             plan.name(module, module if "." in module else "", why)
         if is_shallow:
             self._lost_settings["some state inside modules"] = self._skipped[SURVEY]
-        self._reducer = Reducer(self._users)
+        self._reducer = ByValueReducer(self._users)
         has_arrived = {*fresh_roots, *self._users}.__contains__
         return Peer(self._reducer, plan.counterpart_of, has_arrived, plan.named_containers, self._host.pid)
 
@@ -213,13 +212,13 @@ class LibrarySender:
     def _saved_globals(self, module: str) -> bytes:
         """Those that can do without the survey, which then finds what is missing or differs."""
         scope, sink = globals_of(sys.modules[module]), io.BytesIO()
-        peer = Peer(Reducer([module], ignores_hooks=True), was_surveyed=module.__eq__)
+        peer = Peer(ByValueReducer([module], ignores_hooks=True), was_surveyed=module.__eq__)
         saver = Saver(
             Writer(sink, StepReporter(lambda *_: self._conversation.tick())), scope, self._host.namespace, peer, None
         )
         for name, value in list(scope.items()) if SURVEY not in self._skipped else ():
             if name not in modules.MADE_BY_THE_IMPORT and not (type(value) is int and value == self._host.pid):
-                saver.put(Step("state", module), name, value)
+                saver.put(Step("state", module), None, CallOnLoad(changes.write, sys.modules[module], [(name, value)]))
         saver.finish()
         return sink.getvalue()
 
@@ -244,20 +243,20 @@ class LibrarySender:
 
     def _setter_items(self) -> list[Item]:
         users, items = self._listing.users, []
-        sources = [called_setters.Source(text, self._host.namespace) for text in self._cells]
-        sources += (called_setters.Source(code.source_of(name), globals_of(sys.modules[name])) for name in users)
+        sources = [called_setters.SourceText(text, self._host.namespace) for text in self._cells]
+        sources += (called_setters.SourceText(code.source_of(name), globals_of(sys.modules[name])) for name in users)
         self._conversation.work_on(BETWEEN_STEPS)
         setters = called_setters.native_setters(sources, {*LIBRARIES_WITH_SETTINGS, *users}, self._conversation.tick)
         for setter, may_have_run in setters.items():
             self._conversation.work_on(step := Step("setting", name := f"the effect of {setter.words}"))
+            lose = functools.partial((self._lost_settings if may_have_run else {}).__setitem__, name)
             try:
                 if step in self._skipped:
-                    raise CannotMove(self._skipped[step])
-                if setter.is_native():
-                    items.append(self._item(name, (called_setters.restore, (setter, loads(dumps(setter.read()))))))
+                    lose(self._skipped[step])
+                elif setter.is_native():
+                    items.append(Item(step, (called_setters.restore, (setter, loads(dumps(setter.read())))), lose))
             except Exception as error:  # the library's own
-                if may_have_run:
-                    self._lost_settings[name] = reason_for(error, "reading it")
+                lose(reason_for(error, "reading it"))
         return items
 
 
@@ -284,7 +283,7 @@ class LibraryReceiver:
         origins.forget()
         conversation.work_on(BETWEEN_STEPS)
         conversation.send(Imported(importer.failures, importer.already_here))
-        settings = conversation.receive(Settings)
+        settings = conversation.receive(EarlySettings)
         self._restore(settings.settings)
         surveyed = self._send_survey(settings.is_shallow)
         places, interned = conversation.receive(Shared)
@@ -310,9 +309,9 @@ class LibraryReceiver:
         while self._postponed:
             self._attempt(*self._postponed.pop(0))
 
-    def _fill(self, name: str, module: types.ModuleType) -> None:
+    def _fill(self, name: str) -> None:
         self._conversation.send(Wanted(name))
-        load(io.BytesIO(self._conversation.receive(Globals).saved), self._host.namespace, into=vars(module))
+        load(io.BytesIO(self._conversation.receive(Globals).saved), self._host.namespace)
 
     def _work_on(self, step: Step) -> None:
         self._conversation.work_on(step)
