@@ -16,7 +16,7 @@ from IPython.core.error import UsageError
 from jupyter_core.paths import jupyter_data_dir
 
 from safe_torch.base.errors import logged
-from safe_torch.base.words import duration_in_words, plain
+from safe_torch.base.words import plain
 from safe_torch.worker.snapshot.copies import NoCopy, Scene, ThrowawayCopy
 
 if TYPE_CHECKING:
@@ -26,11 +26,6 @@ if TYPE_CHECKING:
     from safe_torch.worker.services import Services
 
 _LONGEST_SLEEP, _POLL_SECONDS = 5.0, 0.25
-
-
-def moment_in_words(moment: float) -> str:
-    age = duration_in_words(max(time.time() - moment, 0)) if time.time() - moment < 2 * 86400 else ""
-    return time.strftime("on %Y-%m-%d at %H:%M", time.localtime(moment)) + (f" ({age} ago)" if age else "")
 
 
 class Autosave:

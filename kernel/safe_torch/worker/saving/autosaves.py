@@ -15,11 +15,15 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from safe_torch.base.words import plain
-from safe_torch.worker.saving.autosave import moment_in_words
+from safe_torch.base.words import duration_in_words, plain
 
 _SUFFIX, _SPENT = ".state", ".loaded.state"
 _PROTECTED_SECONDS = 30 * 86400
+
+
+def moment_in_words(moment: float) -> str:
+    age = duration_in_words(max(time.time() - moment, 0)) if time.time() - moment < 2 * 86400 else ""
+    return time.strftime("on %Y-%m-%d at %H:%M", time.localtime(moment)) + (f" ({age} ago)" if age else "")
 
 
 class _File(NamedTuple):

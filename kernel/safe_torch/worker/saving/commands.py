@@ -10,7 +10,8 @@ from IPython.core.error import UsageError
 from safe_torch.base.words import counted, listed, plain, size_in_words
 from safe_torch.variables.steps import Report, Step, variable_name
 from safe_torch.worker.saving import reading
-from safe_torch.worker.saving.autosave import Autosave, moment_in_words
+from safe_torch.worker.saving.autosave import Autosave
+from safe_torch.worker.saving.autosaves import moment_in_words
 from safe_torch.worker.saving.child import fork_the_worker
 from safe_torch.worker.saving.state_file import Refused, Saved
 from safe_torch.worker.saving.writing import FileWriter, versions_of
