@@ -67,6 +67,16 @@ def test_work_comes_back_with_its_links_and_what_was_left_out_is_named(first, se
     assert "x * scale" in second.value("inspect.getsource(Net.forward)")
 
 
+def test_a_file_of_several_blocks_is_summed_and_read_whole(first, second):
+    make = "import numpy as np; np.arange(9_000_001)"
+    first.ok(make.replace("; ", "; big = ") + "; after = [1]\n%safe save big.state")
+    second.ok("%safe load big.state")
+    assert second.value(f"{make}.__eq__(big).all().item(), after") == "(True, [1])"
+    with open(first.folder / "big.state", "r+b") as file:
+        os.pwrite(file.fileno(), b"?", 40 << 20)
+    assert "checksum" in refusal(second, "%safe load big.state")
+
+
 def test_a_load_can_be_undone(first, second):
     first.ok("x = 1; y = 2\n%safe save undone.state")
     second.ok("x = 0"), second.ok("%safe load undone.state"), second.ok("%safe undo")

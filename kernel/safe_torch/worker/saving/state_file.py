@@ -25,6 +25,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -36,7 +37,8 @@ _TRAILER = struct.Struct("<QI")
 _BLOCK_BYTES = 32 << 20
 _READ_BYTES = 1 << 18  # small enough to stay in the processor's cache
 _LARGEST_CONTENTS = 1 << 28
-_MOST_THREADS = 4
+_THREADS = min(4, os.cpu_count() or 1)
+_SHARE_BYTES = 2 << 20  # a huge page
 _UNFINISHED = ".safe-torch-partial"
 
 
@@ -159,10 +161,10 @@ class Saved:
                 raise Refused("it is damaged (a checksum is wrong)")
             show(block * _BLOCK_BYTES)
 
-    def stream(self) -> io.BufferedReader:
+    def stream(self) -> "Stream":
         """From its start, wherever a child has left the position that it shares."""
         os.lseek(self.fileno(), self._start, os.SEEK_SET)
-        return io.BufferedReader(io.FileIO(self.fileno(), closefd=False), 1 << 16)
+        return Stream(self.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -187,13 +189,37 @@ class Saved:
         raise Refused("it is damaged or was cut short")
 
 
+class Stream(io.BufferedReader):
+    """Fills a large buffer from several threads. Most of that time goes on page faults, which they can share."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(io.FileIO(descriptor, closefd=False), 1 << 16)
+        self._pool = ThreadPoolExecutor(_THREADS)
+
+    def readinto(self, target: Any, /) -> int:
+        if len(target) <= _SHARE_BYTES:
+            return super().readinto(target)
+        position = self.tell()
+
+        def fill(start: int) -> int:
+            return os.preadv(self.fileno(), [target[start : start + _SHARE_BYTES]], position + start)
+
+        size = sum(self._pool.map(fill, range(0, len(target), _SHARE_BYTES)))
+        self.seek(position + size)
+        return size
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        super().close()
+
+
 def _checksums(descriptor: int, first_block: int, end: int) -> Iterator[int]:
     starts = range(first_block * _BLOCK_BYTES, end, _BLOCK_BYTES)
     checksum = functools.partial(_checksum, descriptor, end)
     if len(starts) <= 1:
         yield from map(checksum, starts)
     else:
-        with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(_THREADS) as pool:
             yield from pool.map(checksum, starts)
 
 
