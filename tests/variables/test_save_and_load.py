@@ -238,7 +238,7 @@ def test_the_same_class_is_reused_and_left_as_it_is_unless_it_is_a_variable():
 
 def test_classes_of_every_kind_work_where_they_were_never_defined():
     there, losses = carried("""
-    import abc, dataclasses, enum, functools, sys, typing
+    import abc, ctypes, dataclasses, enum, functools, sys, typing
     T = typing.TypeVar("T", bound=int)
     class Shape(abc.ABC, typing.Generic[T]):
         @abc.abstractmethod
@@ -277,6 +277,9 @@ def test_classes_of_every_kind_work_where_they_were_never_defined():
     @functools.cache
     def cached(n): return n
     square, point, private, planet, access, pair = Square(), Point(3), Private(), Planet.HOME, Access(3), Pair(1)
+    class Record(ctypes.Structure):
+        _fields_ = [("size", ctypes.c_int), ("parts", ctypes.c_short * 2)]
+    record = Record(4, (5, 6))
     make = Square.make; cached(1)
     if sys.version_info >= (3, 12): exec("class Box[U]:\\n def get(self, item: U) -> U: return item")
     """)
@@ -288,6 +291,7 @@ def test_classes_of_every_kind_work_where_they_were_never_defined():
         "Point.__annotations__ == {'x': int} and Row.__required_keys__ == {'name'} and private.reveal() == 5",
         "planet is Planet.EARTH is Planet((6, 1)) and planet.moons == 1 and access == Access.READ | Access.WRITE",
         "type(pair) is Pair and pair._replace(left=0) == (0, 2) and Pair._fields == ('left', 'right')",
+        "(record.size, list(record.parts), ctypes.sizeof(Record), Record(1).size) == (4, [5, 6], 8, 1)",
         "Made() == 'made' and Made.Inner.__qualname__ == 'Made.Inner'",
         "sys.version_info < (3, 12) or Box[int]().get(1) == 1",
     ):

@@ -21,7 +21,7 @@ def close_what_stays(
     finalizers_moved: Collection[int],
     attributes: Iterable[tuple[int, str]],
 ) -> None:
-    """Objects are given by id, as a `Departure` gives them."""
+    """Objects are given by id, as a `SendResult` gives them."""
     for finalizer in list(vars(weakref.finalize)["_registry"]):
         if id(finalizer) in finalizers_moved:
             finalizer.detach()

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from safe_torch.base.objects import is_a as is_a
+from safe_torch.base.objects import is_a
 
 _HUGE_PAGE = 2 << 20
 _WRITABLE = 0x200

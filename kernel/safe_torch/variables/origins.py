@@ -6,8 +6,6 @@ import os
 import sys
 from typing import Any
 
-from safe_torch.base.objects import module_of as module_of
-
 # The kernel, its debugger and its completer. Each process has its own, and nothing of them moves.
 _KERNEL_PACKAGES = frozenset(
     {
@@ -80,6 +78,12 @@ def globals_of_the_users_modules() -> dict[str, Any]:
     modules = (name for name in list(sys.modules) if not is_installed(name) and not is_the_kernels(name))
     scopes = {module: list(globals_of(sys.modules.get(module)).items()) for module in modules}
     return {f"{module}.{name}": value for module in scopes for name, value in scopes[module] if str(name)[:2] != "__"}
+
+
+def globals_made_by_compilers() -> set[str]:
+    """Dynamo keeps its compiled code among the globals of what it compiled, and fails if such a name is taken."""
+    manager = globals_of(sys.modules.get("torch._dynamo.utils")).get("CleanupManager")
+    return {hook.name for hooks in manager.instance.values.values() for hook in hooks} if manager else set()
 
 
 def forget() -> None:

@@ -80,6 +80,3 @@ def variable_name(key: Hashable) -> str:
         return f"globals()[{plain(repr(key), 80)}]"
     except Exception:  # the key's own `__repr__`
         return f"globals()[<{type(key).__name__}>]"
-
-
-Progress = StepReporter

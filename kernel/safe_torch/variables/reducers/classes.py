@@ -36,6 +36,9 @@ def reduce_class(packing: Packing, kind: Any) -> Any:
         body["__dict__"] = own["__dict__"]
     if "__slots__" in own and not issubclass(kind, tuple):  # A NamedTuple declares its own.
         body["__slots__"] = own["__slots__"]
+    metaclass = type(kind)
+    if module_of(metaclass) == "_ctypes":  # It has no name to be found by, and follows from the bases.
+        metaclass, body = type, body | {name: own[name] for name in ("_type_", "_length_") if name in own}
     members = dict(kind.__members__) if issubclass(kind, enum.Enum) else {}
     if issubclass(kind, enum.Enum):
         body |= {name: member._value_ for name, member in members.items()}
@@ -45,7 +48,7 @@ def reduce_class(packing: Packing, kind: Any) -> Any:
     virtual = [each() for each in abc._get_dump(kind)[0]] if "_abc_impl" in own else []  # type: ignore[attr-defined]
     is_variable = id(kind) in packing.class_variables
     identity = class_identity.mark(kind), class_identity.fingerprint(kind), id(kind), kind.__bases__, is_variable
-    arguments = (packing, identity, type(kind), kind.__name__, own.get("__orig_bases__", kind.__bases__), body)
+    arguments = (packing, identity, metaclass, kind.__name__, own.get("__orig_bases__", kind.__bases__), body)
     state = (packing, attributes, virtual, {name: dict(vars(member)) for name, member in members.items()})
     return rebuild.empty_class, arguments, state, None, None, rebuild.fill_class
 
@@ -65,7 +68,8 @@ def _is_importable(kind: type) -> bool:
 
 
 def _is_slot(part: Any) -> bool:
-    return type(part) is types.MemberDescriptorType
+    """Making the class makes these again, as it does the fields of a ctypes structure."""
+    return type(part) is types.MemberDescriptorType or type(part).__name__ == "CField"
 
 
 def _annotations_of(kind: type) -> dict[str, Any]:

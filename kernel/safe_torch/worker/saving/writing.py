@@ -17,7 +17,7 @@ from safe_torch.examine import describe
 from safe_torch.variables.gpu.barrier import bar_the_device, refuse_other_libraries_arrays
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.memory import storage_of
-from safe_torch.variables.origins import is_installed, is_standard, is_the_kernels
+from safe_torch.variables.origins import globals_made_by_compilers, is_installed, is_standard, is_the_kernels
 from safe_torch.variables.reasons import CannotMove, error_in_words
 from safe_torch.variables.reducers.tensors import download
 from safe_torch.variables.save import Manifest, save
@@ -45,8 +45,10 @@ class FileWriter:
 
     def write(self, path: str, report: Report = lambda step, size: None) -> Written:
         """Raises Refused or OSError, and then whatever was at `path` is as it was."""
-        namespace = self.shell.user_ns
-        self._values = {key: namespace[key] for key in describe.keys_of(self.shell) if key in namespace}
+        namespace, compiled = self.shell.user_ns, globals_made_by_compilers()
+        self._values = {
+            key: namespace[key] for key in describe.keys_of(self.shell) if key in namespace and key not in compiled
+        }
         self._device = _DeviceReader(self.copies, self._values) if self._can_read_the_device() else None
         started = time.time()
         with contextlib.closing(Draft(path)) as draft:
