@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import pathlib
 import re
 import sys
 import time
@@ -19,6 +20,7 @@ _PYTHONS_OWN = re.compile(
 )
 _ITERATION_LIMIT = re.compile(r"(n_)?(max_?iter(ations|s)?|iter_?max)")
 _SAMPLE = 50
+_MOST_VARIABLES, _MOST_PARTS, _MOST_PATHS, _LONGEST_PATH = 2000, 200, 200, 300
 _TABLES = tuple(itertools.product(("pandas", "polars"), ("DataFrame", "Series")))
 
 
@@ -163,6 +165,21 @@ def pointing_into(variables: Mapping[str, Any], spans: Sequence[tuple[int, int]]
     arrays = (each for each in found if is_a(each.item, "torch", "Tensor") or is_a(each.item, "numpy", "ndarray"))
     holders = {name for name, item, _ in arrays if any(start <= _address_of(item) < end for start, end in spans)}
     return [name for name in variables if name in holders]
+
+
+def paths_in(variables: Mapping[str, Any]) -> list[str]:
+    """Where a cell may have written: the paths in variables, and in those that hold settings. The newest first."""
+    values = list(variables.values())[: -_MOST_VARIABLES - 1 : -1]
+    for value in values[:]:
+        settings = value if type(value) is dict else attributes_of(value)
+        if type(settings) is dict and len(settings) <= _MOST_PARTS:
+            values += settings.values()
+    texts = (str(value) for value in values if type(value) in (str, pathlib.PosixPath))
+    return list(
+        itertools.islice(
+            dict.fromkeys(text for text in texts if len(text) <= _LONGEST_PATH and "/" in text), _MOST_PATHS
+        )
+    )
 
 
 def largest(variables: Mapping[str, Any], local_variables: Mapping[str, Any], seconds: float = 0.1) -> list[Value]:

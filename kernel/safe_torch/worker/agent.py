@@ -1,4 +1,4 @@
-"""A thread that answers the supervisor's questions, even while the cell's own thread is parked or stuck."""
+"""A thread that answers the supervisor's questions, even while the cell's own thread is stuck."""
 
 import ast
 import contextlib
@@ -23,7 +23,6 @@ from safe_torch.protocol import messages, questions
 from safe_torch.protocol.checkpoints import SeekCheckpoint
 from safe_torch.protocol.gpu import FetchFromGpu, GpuFetch
 from safe_torch.protocol.link import LinkToSupervisor
-from safe_torch.worker.paths import paths_in
 
 _LOCK_NAME = re.compile(r"(^|[/._-])(lock|lck)[^/]*$", re.IGNORECASE)
 
@@ -39,14 +38,13 @@ class Agent(threading.Thread):
         shell: Any,
         on_order: Callable[[Instruction], None],
         fetch_from_gpu: Callable[[FetchFromGpu, int], GpuFetch],
-        keep_failed_copy: in_the_copy.Keep | None = None,
+        keep_failed_copy: in_the_copy.Keep,
     ) -> None:
         super().__init__(name=questions.AGENT, daemon=True)
         self._link, self._shell, self._on_order = link, shell, on_order
         self._fetch_from_gpu = fetch_from_gpu
         self._supervisor = os.getppid()
-        if keep_failed_copy:
-            in_the_copy.keeper = in_the_copy.Keeper(keep_failed_copy, lambda: describe.variables_of(shell))
+        in_the_copy.keeper = in_the_copy.Keeper(keep_failed_copy, lambda: describe.variables_of(shell))
 
     def run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # it must reach the cell's thread
@@ -84,7 +82,7 @@ class Agent(threading.Thread):
             case FetchFromGpu():
                 return self._fetch_from_gpu(question, self._descriptors[0])
             case questions.PathsInVariables():
-                return paths_in(describe.variables_of(self._shell))
+                return describe.paths_in(describe.variables_of(self._shell))
             case questions.JoinedThread(thread):
                 return _joined_thread(thread)
             case questions.NeededWorkers(thread):
