@@ -42,3 +42,10 @@ def test_only_a_cycle_of_endless_waits_is_a_deadlock(graph):
     for _ in range(7):  # longer than any path without a cycle
         previous, thread = thread, table[thread].target if thread in table and not table[thread].timed else None
     assert bool(waits.chain_into_cycle(1, table.get)) == (thread is not None and thread != previous)
+
+
+def test_only_a_wait_for_the_gil_is_cut_from_a_stack():
+    wait = Frame("pthread_cond_timedwait", library="/lib/libc.so.6")
+    take, solve = Frame("take_gil", library="/lib/libpython3.11.so"), Frame("solve", library="/lib/libsolver.so")
+    assert stacks.without_wait_for_gil([wait, take, solve]) == [solve]
+    assert stacks.without_wait_for_gil([wait, solve, take]) == [wait, solve, take]

@@ -1,8 +1,10 @@
 """Turns raw frames into one stack that a person can read. All lists run innermost first."""
 
+import itertools
 import os
 import re
 
+from safe_torch.base.frames import in_interpreter, in_libc
 from safe_torch.base.incident import Frame
 
 _INTERPRETER_LOOP = "_PyEval_EvalFrameDefault"
@@ -24,6 +26,14 @@ def without_handlers(frames: list[Frame], program_counter: int) -> list[Frame]:
     while start and frames[start - 1].address == program_counter:  # functions inlined at that address
         start -= 1
     return frames[start:]
+
+
+def without_wait_for_gil(frames: list[Frame]) -> list[Frame]:
+    """Start where a thread asked for the GIL, if that is what it waits for."""
+    waiting = list(itertools.takewhile(in_libc, frames))
+    asking = list(itertools.takewhile(in_interpreter, frames[len(waiting) :]))
+    is_waiting = asking and any("pthread_cond_timedwait" in frame.function for frame in waiting)
+    return frames[len(waiting) + len(asking) :] if is_waiting else frames
 
 
 def merge(native: list[Frame], python_runs: list[list[Frame]]) -> list[Frame]:

@@ -99,8 +99,11 @@ class Examination:
         for thread in incident.threads:
             key = (thread.process or pid, thread.id)
             thread.culprit = key in culprits
-            if self._gil and not thread.process:
-                thread.holds_gil = thread.id == self.gil_holder  # as it was before we took it
+            if self._gil and not thread.process:  # as things were before we took the GIL
+                thread.holds_gil = thread.id == self.gil_holder
+                before = self.waits.get(thread.id)
+                if (before.kind != "gil" if before else self.gil_holder not in self._stuck) and key not in self._proof:
+                    thread.frames = stacks.without_wait_for_gil(thread.frames)
             if wait := self.waits.get(thread.id) if was_ended_by_us else self._proof.get(key):
                 wait.note_on(thread)
 

@@ -29,7 +29,7 @@ def of_failure(frames: list[types.FrameType], own: list[types.FrameType], items:
     place = next((frame for frame in own if frame.f_globals.get("__name__") in scopes.MAIN_MODULES), own[0])
     nodes, scope = source.nodes_on_line(place), {**place.f_globals, **scopes.variables_in(place)}
     found = named_in(nodes, scope)
-    others = [*((each.value.name, each.item) for each in items), *scopes.locals_of(own).items()]
+    others = [*((each.value.name, each.item) for each in reversed(items)), *scopes.locals_of(own).items()]
     candidates = itertools.chain(
         _passed_to(frames[: frames.index(place)][::-1]),
         _members(nodes, scope),
