@@ -1,6 +1,6 @@
 """A short-lived program that prints a process's stacks. It is separate because unwinders crash and hang.
 
-    python -m safe_torch.evidence.unwinder '{"pid": 1, "method": "attach", "registers": {}}'
+    python -m safe_torch.evidence.unwinder '{"pid": 1, "method": "attach", "registers": {}, "once_stopped": false}'
 
 "attach" may use ptrace. "passive" cannot be noticed by the process. "native" is passive without pystack.
 
@@ -16,16 +16,18 @@ import platform
 import re
 import resource
 import sys
+import time
 from typing import Any
 
 from safe_torch.base import procfs
 from safe_torch.base.incident import Frame, Thread
 from safe_torch.base.linux import die_with_parent
-from safe_torch.evidence import stacks
+from safe_torch.evidence import parked, stacks
 from safe_torch.evidence.demangle import demangle
 from safe_torch.evidence.passive_unwinding import PassiveUnwinder
 
 _MOST_THREADS = 64
+_STOPPING_SECONDS = 5  # a thread that is stuck in a driver never stops
 _NEAR_THE_END = 14
 _LARGE_CODE = 32 << 20  # bytes in one library; pystack searches all its symbols several times for each frame
 _RUNTIME = re.compile(r"/lib-dynload/|/(libc\.so|libffi|(lib)?python\d)[^/]*$")
@@ -145,6 +147,15 @@ def read_threads(pid: int, method: str, registers: Registers) -> tuple[str, list
     return method, threads
 
 
+def _await_stop(pid: int, method: str) -> None:
+    if method != "native":
+        with contextlib.suppress(ImportError):  # the slow part of starting; a failure is told when it is used
+            import pystack.engine  # noqa: F401
+    deadline = time.monotonic() + _STOPPING_SECONDS
+    while not parked.is_stopped(pid) and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
 def _answer(method: str | None, threads: list[Thread]) -> None:
     print(json.dumps((method, threads), default=vars), flush=True)
 
@@ -154,5 +165,7 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request = json.loads(sys.argv[1])
     saved = {int(number): values for number, values in request["registers"].items()}
+    if request["once_stopped"]:
+        _await_stop(request["pid"], request["method"])
     _answer(*read_threads(request["pid"], request["method"], saved))
     os._exit(0)  # the user is waiting, and there is nothing to tidy

@@ -78,13 +78,15 @@ class Examination:
             await self.read_stacks(methods, blamed)
             await self.read_account()
 
-    async def read_stacks(self, methods: tuple[unwinding.Method, ...], blamed: list[int]) -> None:
+    async def read_stacks(
+        self, methods: tuple[unwinding.Method, ...], blamed: list[int], once_stopped: bool = False
+    ) -> None:
         incident, pid, found = self.incident, self.pid, self.parked
         if incident.kind == "out_of_memory" or (incident.fault and incident.fault.region == "stack_guard"):
             # Attaching needs memory, and many seconds for 100,000 frames.
             methods = tuple(method for method in methods if method != "attach")
         registers = self.copying.registers | (found.registers if found else {})
-        read = await unwinding.threads_of(self.runner, pid, methods, registers)
+        read = await unwinding.threads_of(self.runner, pid, methods, registers, once_stopped)
         incident.threads, incident.unwound_by = read.threads, read.method
         incident.gaps += read.gaps + (found.gaps if found else [])
         for child in {process for process, _ in self._proof} - {pid}:

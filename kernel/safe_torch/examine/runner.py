@@ -7,7 +7,7 @@ blocks, so they finish in one step and need no loop, whatever thread they are on
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 0.004
 
 
 class Launched(NamedTuple):
-    status: Callable[[], int | None]  # None while it runs; negative for a signal
+    wait: Callable[[float], Awaitable[int | None]]  # its status, negative for a signal; None if the time ran out
     kill: Callable[[], None]
 
 
@@ -30,11 +30,15 @@ class Runner:
     def start(self, module: str, *arguments: str, **options: Any) -> Launched:
         process = subprocess.Popen([sys.executable, "-m", module, *arguments], **options)
 
+        async def wait(seconds: float) -> int | None:
+            await self.until(lambda: process.poll() is not None, seconds)
+            return process.returncode
+
         def kill() -> None:
             process.kill()
             process.wait()
 
-        return Launched(process.poll, kill)
+        return Launched(wait, kill)
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
         """Whether it came to hold in time."""

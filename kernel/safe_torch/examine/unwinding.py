@@ -24,6 +24,13 @@ class Stacks(NamedTuple):
     method: Method | Literal[""]
 
 
+class _Job(NamedTuple):
+    pid: int
+    method: Method
+    registers: Registers
+    once_stopped: bool  # it starts up at once, but reads the process only when that has stopped
+
+
 class _Failed(Exception):
     def __init__(self, why: str, threads: list[Thread] | None = None) -> None:
         super().__init__(why)
@@ -35,7 +42,11 @@ class _PtraceDenied(_Failed):
 
 
 async def threads_of(
-    runner: Runner, pid: int, methods: tuple[Method, ...], registers: Registers | None = None
+    runner: Runner,
+    pid: int,
+    methods: tuple[Method, ...],
+    registers: Registers | None = None,
+    once_stopped: bool = False,
 ) -> Stacks:
     """From the first method that works, and what is missing if that was not the first."""
     problems: list[_Failed] = []
@@ -43,7 +54,7 @@ async def threads_of(
         if method == "passive" and problems and not isinstance(problems[-1], _PtraceDenied):
             continue  # it needs pystack too, and pystack is what failed
         try:
-            used, threads = await _unwind(runner, pid, method, registers or {})
+            used, threads = await _unwind(runner, _Job(pid, method, registers or {}, once_stopped))
         except (_Failed, OSError, ValueError) as failure:
             problems.append(failure if isinstance(failure, _Failed) else _Failed(str(failure)))
         else:
@@ -65,17 +76,16 @@ def annotate(threads: list[Thread], place_frames: Callable[[list[Frame]], None])
         frame.package = owners.get(frame.file if frame.python else frame.library, "")
 
 
-async def _unwind(runner: Runner, pid: int, method: Method, registers: Registers) -> tuple[Method, list[Thread]]:
-    request = json.dumps({"pid": pid, "method": method, "registers": registers})
+async def _unwind(runner: Runner, job: _Job) -> tuple[Method, list[Thread]]:
+    request = json.dumps(job._asdict())
     environment = {**os.environ, "DEBUGINFOD_URLS": ""}  # no downloads while the user waits
     with _scratch_file() as output, _scratch_file() as errors:
         options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": errors, "cwd": "/"}
         unwinder = runner.start("safe_torch.evidence.unwinder", request, env=environment, **options)
         try:
-            await runner.until(lambda: unwinder.status() is not None, runner.unwind_seconds)
+            status = await unwinder.wait(runner.unwind_seconds)
         finally:
-            if (status := unwinder.status()) is None:
-                unwinder.kill()
+            unwinder.kill()
         output.seek(0)
         errors.seek(0)
         *answers, _ = output.read().split(b"\n")

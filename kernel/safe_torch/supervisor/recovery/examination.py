@@ -15,6 +15,7 @@ from safe_torch.evidence.logs.faulthandler import is_part_of_dump
 from safe_torch.examine import examination
 from safe_torch.examine.copying import CopyFailed
 from safe_torch.examine.examination import Examination
+from safe_torch.examine.unwinding import Method
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.protocol.messages import Dormant
 from safe_torch.protocol.questions import AGENT
@@ -41,6 +42,7 @@ _ACTIVITIES = {
     "comm_close": "widget callback",
 }
 _STOPPING_SECONDS, _EXIT_SECONDS, _LETTING_GO_SECONDS = 0.5, 2.0, 5.0
+_METHODS: tuple[Method, ...] = ("attach", "passive", "native")
 _MOST_WORDS = 60
 _SUSPECT_CELLS = 2
 
@@ -113,14 +115,16 @@ class _WorkerExamination:
         steps = Examination(examiner.inspector, worker.pid, incident, worker.gil, self._proof)
         self._parked = steps.parked
         try:
-            is_copied = await self._freeze(steps)
-            self._note_request()  # again: a cell can end while another thread fails
-            examiner.relay.take_on(None)
-            blamed = self._blamed(steps)
             async with asyncio.TaskGroup() as together:
-                together.create_task(steps.read_stacks(("attach", "passive", "native"), blamed))
+                if steps.parked:  # the unwinder can start up meanwhile, as it is known whom to blame
+                    together.create_task(steps.read_stacks(_METHODS, self._blamed(steps), once_stopped=True))
+                is_copied = await self._freeze(steps)
+                self._note_request()  # again: a cell can end while another thread fails
+                examiner.relay.take_on(None)
+                if not steps.parked:
+                    together.create_task(steps.read_stacks(_METHODS, self._blamed(steps)))
                 if is_copied:
-                    await self._question_copy(steps, blamed)
+                    await self._question_copy(steps, self._blamed(steps))
             await steps.read_account()
         finally:
             steps.copying.close(keep=self._copy is not None)

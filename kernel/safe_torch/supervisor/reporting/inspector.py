@@ -26,7 +26,11 @@ class Inspector(Runner):
     def start(self, module: str, *arguments: str, **options: Any) -> Launched:
         pid = spawn(module, *arguments, **options)
         exited = self.reaper.watch(pid)
-        return Launched(lambda: exited.result() if exited.done() else None, lambda: send_signal(pid, signal.SIGKILL))
+
+        async def wait(seconds: float) -> int | None:
+            return exited.result() if (await asyncio.wait([exited], timeout=seconds))[0] else None
+
+        return Launched(wait, lambda: None if exited.done() else send_signal(pid, signal.SIGKILL))
 
     async def look_at(self, pid: int) -> list[Thread]:
         """For a process that may be healthy: it cannot notice. Only Python's frames, if the rest is slow."""
