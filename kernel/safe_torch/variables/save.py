@@ -153,7 +153,7 @@ class Saver:
         batch: dict[Hashable, Any] = {}
         for key in keys:
             value = self._values[key]
-            joins = self._progress.step is MANY and type(key) is str and _is_plain(value)
+            joins = self._progress.step is MANY and type(key) is str and is_plain(value)
             if batch and (not joins or len(batch) == _BATCH):
                 self._put_batch(batch)
                 batch = {}
@@ -275,7 +275,8 @@ def _holders_of_memory(roots: Mapping[Any, Any], **options: Any) -> list[Any]:
     return [found.item for found in objects.walk(roots, **options) if may_hold_memory(found.item)]
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """A number or a string, or a short list, tuple or dictionary of those."""
     kind = type(value)
     if kind is list or kind is tuple or kind is dict:
         parts = (*value, *value.values()) if kind is dict and len(value) <= _LARGEST_PLAIN else value

@@ -19,6 +19,7 @@ from safe_torch.protocol.files import Children
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.variables.gpu.fetching import Fetched
 from safe_torch.variables.gpu.host_copies import HostCopies
+from safe_torch.variables.save import is_plain
 from safe_torch.variables.steps import WALK, Step, variable_name
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import restoring
@@ -66,9 +67,9 @@ class Sender:
         with ending_on_failure(self.link):
             if WALK not in self._skipped:
                 _progress_to(self.link)(WALK, 0)
-                self._notes += losses.memory_notes(
-                    describe.variables_of(self.shell), self._memory, self.order.is_current
-                )
+                variables = describe.variables_of(self.shell)
+                suspects = {name: value for name, value in variables.items() if not is_plain(value)}
+                self._notes += losses.memory_notes(suspects, self._memory, self.order.is_current)
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
