@@ -210,12 +210,15 @@ def test_a_failed_cells_tensors_come_from_the_best_source_and_say_as_of_when(ope
     assert nb.value("gpu.get(model[1])") == "[3.0]" and "no current host copy" in nb.run("%safe rescue local").shown
 
 
-def test_an_undo_brings_the_devices_data_back(open_with_gpu):
+def test_an_undo_brings_the_devices_data_back_or_is_declined(open_with_gpu):
     nb = open_with_gpu(gpu_copy_limit="1M")
-    nb.ok("import torch; model = [gpu.put(torch.arange(1e6)), gpu.put(torch.zeros(1))]")
-    nb.ok("model[1] += 1")
+    nb.ok("import torch; weights = gpu.put(torch.zeros(1))")
+    nb.ok("weights += 1")
     assert "Not " not in nb.ok("%safe undo", 120).shown
-    assert nb.value("gpu.holds(model[1]), gpu.get(model[0][-1]), gpu.get(model[1])") == "(True, 999999.0, [0.0])"
+    assert nb.value("gpu.holds(weights), gpu.get(weights)") == "(True, [0.0])"
+    nb.ok("large = gpu.put(torch.zeros(1_000_000))")
+    nb.ok("large += 1")
+    assert "no copy of the GPU's data in large" in nb.run("%safe undo").shown
 
 
 def test_a_lightning_trainer_is_rescued(open_with_gpu):
