@@ -64,6 +64,8 @@ def test_a_device_side_assert_costs_one_cell(open_with_gpu):
     assert "after In[2]" in state and "whole copies" in state and "In[3]" in state and "Not " not in state
     assert nb.value("steps, gpu.holds(table.weight), gpu.get(table.weight) == weights") == "(1, True, True)"
     assert nb.value("step(1); gpu.get(table.weight)[0] != weights[0]") == "True"  # by its momentum
+    assert "Not " not in nb.ok("%safe undo", 120).shown
+    assert nb.value("steps, gpu.holds(table.weight), gpu.get(table.weight) == weights") == "(1, True, True)"
 
 
 def test_a_crash_keeps_a_frozen_model_that_is_too_large_to_copy(open_with_gpu):
@@ -201,6 +203,7 @@ def test_a_failed_cells_tensors_come_from_the_best_source_and_say_as_of_when(ope
     values = "gpu.holds(local), gpu.get(local), gpu.get(model[0][-1]), gpu.get(model[1])"
     assert nb.value(values) == "(True, [7.0, 7.0], 999999.0, [1.0])"
     nb.ok("model[1] += 5; del local")
+    assert "no copy of the GPU's data in model" in nb.run("%safe undo").shown
     assert "Not " not in nb.ok("%safe rescue --at-crash", 120).state
     assert nb.value("gpu.get(model[0][-1]), gpu.get(model[1])") == "(999999.0, [1.0])"
 
@@ -208,17 +211,6 @@ def test_a_failed_cells_tensors_come_from_the_best_source_and_say_as_of_when(ope
     assert nb.run("train(gpu.fail)", 120).ename == "NativeCrash"
     assert f"GPU data in model is as of In[{last}]" in nb.ok("%safe rescue model").shown
     assert nb.value("gpu.get(model[1])") == "[3.0]" and "no current host copy" in nb.run("%safe rescue local").shown
-
-
-def test_an_undo_brings_the_devices_data_back_or_is_declined(open_with_gpu):
-    nb = open_with_gpu(gpu_copy_limit="1M")
-    nb.ok("import torch; weights = gpu.put(torch.zeros(1))")
-    nb.ok("weights += 1")
-    assert "Not " not in nb.ok("%safe undo", 120).shown
-    assert nb.value("gpu.holds(weights), gpu.get(weights)") == "(True, [0.0])"
-    nb.ok("large = gpu.put(torch.zeros(1_000_000))")
-    nb.ok("large += 1")
-    assert "no copy of the GPU's data in large" in nb.run("%safe undo").shown
 
 
 def test_a_lightning_trainer_is_rescued(open_with_gpu):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_torch.base.errors import log_error
+from safe_torch.base.errors import log_error, logged
 from safe_torch.worker.fixups import (
     background,
     connections,
@@ -64,7 +64,11 @@ def _applicable() -> list[tuple[str, Fixup, Any]]:
 
 
 def remember() -> dict[str, Any]:
-    return {name: fixup.remember(module) for name, fixup, module in _applicable()}
+    remembered = {}
+    for name, fixup, module in _applicable():
+        with logged(f"noting the state of {name}"):  # one library must not cost the whole snapshot
+            remembered[name] = fixup.remember(module)
+    return remembered
 
 
 def descriptors_to_keep() -> set[int]:

@@ -16,9 +16,27 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 class Timers(NamedTuple):
-    time: float
+    noted: float
     settings: dict[int, tuple[float, float]]  # seconds left, and the interval
     posix: int
+
+    def remaining(self) -> tuple[dict[int, tuple[float, float]], list[str]]:
+        """What to give `setitimer` now, by kind, and words for what is lost."""
+        settings, lost = {}, []
+        for kind, (left, interval) in self.settings.items():
+            if not left:
+                continue
+            if kind == signal.ITIMER_REAL:  # the others count CPU time, and that which was used is undone
+                left -= time.monotonic() - self.noted
+            if left > 0:
+                settings[kind] = left, interval
+            elif interval and signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL:
+                settings[kind] = interval, interval
+            else:  # Its signal may be what ended the worker, and there is no cell left for it to interrupt.
+                lost.append("the alarm timer (its time has passed)")
+        if self.posix:
+            lost.append(counted(self.posix, "POSIX timer"))
+        return settings, lost
 
 
 def _remember(_: Any) -> Timers:
@@ -27,27 +45,11 @@ def _remember(_: Any) -> Timers:
     return Timers(time.monotonic(), {kind: signal.getitimer(kind) for kind in kinds}, posix)
 
 
-def remaining(timers: Timers) -> tuple[dict[int, tuple[float, float]], list[str]]:
-    """What to give `setitimer` now, by kind, and words for what is lost."""
-    settings, lost = {}, []
-    for kind, (left, interval) in timers.settings.items():
-        if not left:
-            continue
-        if kind == signal.ITIMER_REAL:  # the others count CPU time, and that which was used is undone
-            left -= time.monotonic() - timers.time
-        if left > 0:
-            settings[kind] = left, interval
-        elif interval and signal.getsignal(signal.SIGALRM) is not signal.SIG_DFL:
-            settings[kind] = interval, interval
-        else:  # Its signal may be what ended the worker, and there is no cell left for it to interrupt.
-            lost.append("the alarm timer (its time has passed)")
-    if timers.posix:
-        lost.append(counted(timers.posix, "POSIX timer"))
-    return settings, lost
+remaining = Timers.remaining
 
 
 def _set_again(_: Any, timers: Timers, context: RestoreContext) -> None:
-    settings, lost = remaining(timers)
+    settings, lost = timers.remaining()
     context.afterwards += [functools.partial(signal.setitimer, kind, *setting) for kind, setting in settings.items()]
     context.not_restored += lost
 
