@@ -316,18 +316,22 @@ def test_compiled_code_is_loaded_again_only_if_that_does_nothing_outside(tmp_pat
     effects = {"pure": 'PyImport_ImportModule("mine")', "writes": 'fopen("a.log", "w")', "runs": 'system(": > b.log")'}
     for name, effect in effects.items():
         compile_c(tmp_path, f"mine/{name}.so", EXTENSION.replace("NAME", name).replace("EFFECT", effect))
+    compile_c(tmp_path, "kernel.so", EXTENSION.replace("NAME", "kernel").replace("EFFECT", ""))
     compile_c(tmp_path, "libplain.so", "int twice(int x) { return 2 * x; }")
     compile_c(tmp_path, "libloose.so", "int unused;")
     constructor = '#include <stdio.h>\n__attribute__((constructor)) void start() { fopen("c.log", "w"); }'
     compile_c(tmp_path, "liblogs.so", constructor)
     cell = """
     import ctypes, pathlib, sys; sys.path.append("."); import mine.writes, mine.runs
+    _spec = __import__("importlib.util").util.spec_from_file_location("hash.kernel", "kernel.so")  # as Inductor does
+    sys.modules["hash.kernel"] = sys.modules["importlib.util"].module_from_spec(_spec)
     ctypes.CDLL("./libloose.so", ctypes.RTLD_GLOBAL)
     for _log in "abc": pathlib.Path(f"{_log}.log").write_text("kept")
     """
     with Move(cell, tmp_path) as move:
         assert [(tmp_path / f"{name}.log").read_text() for name in "abc"] == ["kept"] * 3
         assert move.value("mine.answer(), mine.plain.twice(2), open('by-libc').read()") == (42, 4, "x")
+        assert move.value("'hash.kernel' in sys.modules") is False
         state, libraries = move.lost_otherwise
         assert all(name in state for name in ("mine.pure: its compiled code", "mine.writes", "mine.runs", "mine.logs"))
         assert "liblogs.so, libloose.so: not loaded; libplain.so: its compiled code was loaded again" in libraries

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from safe_torch.library_state.caches import for_this_move
+from safe_torch.variables import origins
 from safe_torch.variables.origins import globals_of, is_installed
 
 _STANDARD = r"""
@@ -36,11 +37,7 @@ def is_machinery(module: str) -> bool:
     return bool(is_listed) and module != "__main__" and is_installed(module)
 
 
-@for_this_move
-def globals_made_by_compilers() -> set[str]:
-    """Dynamo keeps its compiled code among the globals of what it compiled, and fails if such a name is taken."""
-    manager = globals_of(sys.modules.get("torch._dynamo.utils")).get("CleanupManager")
-    return {hook.name for hooks in manager.instance.values.values() for hook in hooks} if manager else set()
+globals_made_by_compilers = for_this_move(origins.globals_made_by_compilers)
 
 
 def containers_in_machinery() -> Iterator[tuple[tuple[str, str], Any]]:

@@ -30,6 +30,7 @@ from safe_torch.variables.steps import Step
 _ALWAYS_LIBRARIES = frozenset(
     {"jax", "jaxlib", "matplotlib", "numba", "numpy", "pandas", "polars", "scipy", "sklearn", "torch", "triton"}
 )
+_COMPILERS_FOLDERS = ("/torchinductor_", "/.triton/", "/compiledir_")
 _GENERATED_SUFFIXES = ("_pb2.py",)  # They only register with protobuf's native code.
 MADE_BY_THE_IMPORT = frozenset(
     {"__builtins__", "__cached__", "__file__", "__loader__", "__name__", "__package__", "__path__", "__spec__"}
@@ -114,6 +115,8 @@ def _as_the_users(key: str, module: Any) -> UserModule | None:
     file, spec = file_of(name), scope.get("__spec__")
     if is_the_kernels(name) or library in _ALWAYS_LIBRARIES:
         return None
+    if _is_a_compilers_output(name, file):
+        return None
     if file_of(library) and is_installed(library) and not os.path.isabs(file or ""):  # else it may be a plug-in
         return None
     path = list(map(str, scope["__path__"])) if is_module and scope.get("__path__") is not None else None
@@ -125,6 +128,12 @@ def _as_the_users(key: str, module: Any) -> UserModule | None:
     loader, doc = scope.get("__loader__"), scope.get("__doc__")
     archive = os.path.join(loader.archive, loader.prefix) if type(loader) is zipimport.zipimporter else None
     return UserModule(name, file, path, doc if type(doc) is str else None, archive, is_module)
+
+
+def _is_a_compilers_output(name: str, file: str | None) -> bool:
+    """Its compiler loads it when it is needed. Inductor's kernels take an address from the environment as they load."""
+    is_orphan = library_of(name) not in sys.modules and not _is_source(file or "")
+    return is_orphan or any(folder in (file or "") for folder in _COMPILERS_FOLDERS)
 
 
 def _file_that_would_be_imported(name: str) -> str | None:
