@@ -220,6 +220,7 @@ class SnapshotStore:
         else:
             self._timeline.count_last_cell()
         self.apply_retention()
+        self._why_gone = {depth: why for depth, why in self._why_gone.items() if depth < self._timeline.now.depth}
 
     def start_afresh(self) -> None:
         """The next worker has no state at all."""
