@@ -5,7 +5,7 @@ import os
 import re
 import tokenize
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from safe_torch.base.words import listed
 from safe_torch.library_state.judging import belongs_to_this_process
@@ -14,7 +14,6 @@ from safe_torch.live_move.conversation import Call
 from safe_torch.live_move.host import Host
 from safe_torch.variables.origins import is_installed
 from safe_torch.variables.reasons import CannotMove, error_in_words
-from safe_torch.worker.fixups.timers import Timers, remaining
 from safe_torch.worker.kernel.internals import is_kernel_task
 from safe_torch.worker.kernel.origins import Origins
 
@@ -23,7 +22,13 @@ _IPYTHONS_NAMES = re.compile(r"_+|_i+|_i?\d+|_[dio]h|__\w+__|_exit_code|In|Out|e
 _SIMPLE = (bool, int, float, str, type(None))
 
 
-def host_for(shell: Any, origins: Origins, timers: Timers | None = None) -> Host:
+class RunningTimers(Protocol):
+    """A copy of a process has no timers, so they were noted as it was made."""
+
+    def remaining(self) -> tuple[dict[int, tuple[float, float]], list[str]]: ...
+
+
+def host_for(shell: Any, origins: Origins, timers: RunningTimers | None = None) -> Host:
     def setting(name: str, read: Any, write: Any, when: When = When.BEFORE_VARIABLES) -> Setting:
         return Setting(name, "IPython", lambda _: read(shell), lambda _, value: write(shell, value), when)
 
@@ -91,8 +96,8 @@ def _set_recent(shell: Any, cells: dict[str, int]) -> None:
             shell.push({name: shell.user_ns["_oh"][cell]}, interactive=False)
 
 
-def _start_timers(signal: Any, timers: Timers) -> None:
-    settings, lost = remaining(timers)
+def _start_timers(signal: Any, timers: RunningTimers) -> None:
+    settings, lost = timers.remaining()
     for kind, (left, interval) in settings.items():
         signal.setitimer(kind, left, interval)
     if lost:
