@@ -101,7 +101,7 @@ class _WorkerExamination:
         examiner.relay.pump()
         if incident.kind in ("crash", "exit"):
             self._read_status_and_dump(died_by_itself)
-            if died_by_itself or not incident.last_words:
+            if died_by_itself or not (self._parked and incident.kind == "crash"):
                 self._note_last_words()
         if incident.activity == "cell":
             incident.warnings = query_values.numpy_warnings(examiner.relay.printed.text)
@@ -113,7 +113,9 @@ class _WorkerExamination:
     async def _examine_alive(self) -> None:
         examiner, worker, incident = self._examiner, self._worker, self._incident
         steps = Examination(examiner.inspector, worker.pid, incident, worker.gil, self._proof)
-        self._parked = steps.parked
+        self._parked, is_copied = steps.parked, False
+        if incident.kind == "crash":
+            self._note_last_words()
         try:
             async with asyncio.TaskGroup() as together:
                 if steps.parked:  # the unwinder can start up meanwhile, as it is known whom to blame
@@ -134,9 +136,9 @@ class _WorkerExamination:
             incident.memory.largest_before_cell = incident.kind == "out_of_memory" and steps.account.largest is None
         if incident.kind == "forced_stop":
             incident.helpers = helpers_of(worker, incident.threads, self._cell_thread)
-        if incident.kind == "crash":
+        if incident.kind == "crash" and (self._copy or not is_copied):  # a copy that died may have spoken too
             examiner.relay.pump()
-            self._note_last_words()  # before the process runs again, and perhaps says more
+            self._note_last_words()  # again, for what came through another process
         await self._fetch_from_gpu(steps)
         if incident.kind == "exit" and steps.parked:
             self._resume_for(steps, steps.parked.thread_id)
