@@ -235,6 +235,7 @@ class CopyGranted(Tagged, frozen=True):
 
 class CopyRefused(Tagged, frozen=True):
     reason: str  # empty if the worker itself has what was asked for
+    incident: Incident | None = None  # of the failure that has no copy
 
 
 class Stay(Tagged, frozen=True):

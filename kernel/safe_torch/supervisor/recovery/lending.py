@@ -46,7 +46,7 @@ class Lender:
         self.pump()  # what the worker said before it asked
         await self.store.wait_for_pending()
         if isinstance(snapshot := self._choose(source), str):
-            return None, CopyRefused(snapshot)
+            return None, CopyRefused(snapshot, self.offer.incident if source == "failure" else None)
         if snapshot.kind == "after_cell":
             as_of, warnings, incident = f"after In[{snapshot.mark.last_cell or 0}]", [], None
         else:

@@ -26,6 +26,10 @@ P = ParamSpec("P")
 class NoCopy(Exception):
     """Its text says why, and can follow a colon."""
 
+    def __init__(self, reason: str, incident: Incident | None = None) -> None:
+        super().__init__(reason)
+        self.incident = incident  # of a failure that has no copy
+
 
 class Scene(NamedTuple):
     """What a job sees of its snapshot."""
@@ -89,7 +93,7 @@ class Copies:
             try:
                 answer = link.receive().message
                 if isinstance(answer, messages.CopyRefused):
-                    raise NoCopy(answer.reason)
+                    raise NoCopy(answer.reason, answer.incident)
                 assert isinstance(answer, messages.CopyGranted)
                 connection.send((job, answer.incident, arguments, keywords))
             except (EOFError, ConnectionError):
