@@ -20,13 +20,14 @@ class Origins:
     def note_cell(self) -> None:
         self.pid = os.getpid()
         before, cell = self._identities, self._shell.execution_count - 1
-        self._identities = {name: id(value) for name, value in namespace_without_history(self._shell).items()}
-        for name, _ in self._identities.items() - before.items():
-            if isinstance(name, str):
-                self.cells[name] = cell
-            value = self._shell.user_ns.get(name)
-            if issubclass(type(value), type):
-                class_identity.mark(value)  # before the snapshot, whose instances may come back here
+        namespace = namespace_without_history(self._shell)
+        self._identities = dict(zip(namespace, map(id, namespace.values()), strict=True))
+        for name, value in namespace.items():
+            if before.get(name) != id(value):
+                if isinstance(name, str):
+                    self.cells[name] = cell
+                if issubclass(type(value), type):
+                    class_identity.mark(value)  # before the snapshot, whose instances may come back here
 
     def cells_now(self) -> dict[str, int]:
         """With what the running cell has bound so far."""
