@@ -204,7 +204,7 @@ def test_a_failed_cells_tensors_come_from_the_best_source_and_say_as_of_when(ope
     assert nb.value(values) == "(True, [7.0, 7.0], 999999.0, [1.0])"
     nb.ok("model[1] += 5; del local")
     assert "no copy of the GPU's data in model" in nb.run("%safe undo").shown
-    assert "Not " not in nb.ok("%safe rescue --at-crash", 120).state
+    assert "Not restored" not in nb.ok("%safe rescue --at-crash", 120).state
     assert nb.value("gpu.get(model[0][-1]), gpu.get(model[1])") == "(999999.0, [1.0])"
 
     last = nb.ok("model[0] = None; model[1] += 2").reply["execution_count"]

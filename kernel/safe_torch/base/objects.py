@@ -31,6 +31,8 @@ def is_a(item: object, module: str, name: str) -> bool:
 
 def attributes_of(item: object) -> Mapping[str, Any]:
     """Its `__dict__`, if it has one. A module that loads itself on first use is not woken."""
+    if type(item) is types.ModuleType:
+        return vars(item)
     for kind in type.__dict__["__mro__"].__get__(type(item)):
         slot = type.__dict__["__dict__"].__get__(kind).get("__dict__")
         if type(slot) is types.GetSetDescriptorType or type(slot) is types.MemberDescriptorType:

@@ -54,10 +54,13 @@ def memory_notes(variables: Mapping[str, Any], memory: InheritedMemory, is_curre
     """
     maps, holders = procfs.Maps.of(os.getpid()), defaultdict[str, dict[str, None]](dict)
     limit, seconds = _LONG_WALK
+    has_data: dict[int, bool] = {}  # by class
     with logged("looking for shared memory"):
         for name, item, _ in walk(variables, limit=limit, seconds=seconds, separately=True):
             with contextlib.suppress(*_CLOSED_OR_HALF_MADE):
-                if kinds.has_data(item):
+                if (kind := id(type(item))) not in has_data:
+                    has_data[kind] = kinds.has_data(item)
+                if has_data[kind]:
                     holders[kinds.lost_data(item, maps, memory).partition(" (")[0]][name] = None
     sentences = {kinds.LEFT_OUT.partition(" (")[0]: "Memory in {} is marked to be left out of forks, and was lost."}
     if not is_current:
