@@ -120,8 +120,8 @@ def kill_group_when_we_end() -> None:
 
 
 def set_oom_score_adjustment(score: int) -> None:
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write(str(min(score, 1000)))
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as file:
+        file.write(b"%d" % min(score, 1000))
 
 
 def oom_score_adjustment() -> int:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import itertools
+import marshal
 import sys
 import types
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from safe_torch.variables.load import load
 from safe_torch.variables.save import save
 
 _RESULT = "the result"
+# After a fork each page that is touched is copied, and saving these would be a tenth of a short call's cost.
+_PLAIN, _IS_PLAIN, _IS_SAVED = (type(None), bool, int, float, str), b"p", b"s"
 _Position = tuple[int | None, int | None, int | None, int | None]  # first and last line, first and last column
 
 
@@ -48,6 +51,10 @@ class _Details(NamedTuple):
 
 def write(outcome: Returned | Raised, file: BinaryIO, callers_error: BaseException | None) -> None:
     """Each is in a tuple, since a class that is itself a saved variable is made anew."""
+    if isinstance(outcome, Returned) and type(outcome.value) in _PLAIN:
+        file.write(_IS_PLAIN + marshal.dumps(outcome.value))
+        return
+    file.write(_IS_SAVED)
     if isinstance(outcome, Returned):
         save({_RESULT: (outcome.value,)}, file)
         return
@@ -62,6 +69,8 @@ def write(outcome: Returned | Raised, file: BinaryIO, callers_error: BaseExcepti
 
 
 def read(file: io.BufferedReader, from_fork: bool) -> Returned | Raised:
+    if file.read(1) == _IS_PLAIN:
+        return Returned(marshal.loads(file.read()))
     values: dict[str, Any] = {}
     losses = load(file, vars(sys.modules["__main__"]), into=values, from_fork=from_fork)
     if _RESULT in values:

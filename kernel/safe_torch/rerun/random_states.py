@@ -1,6 +1,7 @@
 """The global random states of Python, numpy and torch, which go into a call and come back from it."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import sys
@@ -24,7 +25,7 @@ def _byte_tensor(data: bytes) -> Any:
 
 
 def _bytes_of(tensor: Any) -> bytes:
-    return bytes(tensor.tolist())
+    return ctypes.string_at(tensor.data_ptr(), tensor.numel())
 
 
 def _cuda_states(cuda: Any) -> list[bytes] | None:
