@@ -7,7 +7,8 @@ import signal
 import psutil
 import pytest
 
-from driver import SEGFAULT, eventually
+from driver import SEGFAULT, eventually, text_of
+from safe_torch.base import errors
 
 DOUBLE = "def double(number):\n    result = 2 * number\n    return result"
 
@@ -164,3 +165,39 @@ def test_the_debuggers_own_names_are_not_counted_as_variables(nb):
     assert "your 1 variable is" in nb.crash().state
     nb.ok("import debugpy")
     assert "your 2 variables are" in nb.crash().state
+
+
+def test_all_that_depends_on_jupyters_versions_in_one_kernel(nb):
+    """The quickest way to try another ipykernel or IPython."""
+    debugger = attached(nb)
+    nb.ok(
+        "import asyncio, ipywidgets, safe_torch\nslider, seen = ipywidgets.IntSlider(), []\n"
+        "slider.observe(lambda change: seen.append(change.new), 'value')"
+    )
+    comm = nb.value("slider.model_id").strip("'")
+    assert nb.run("x = 1; 1 / 0").ename == "ZeroDivisionError"
+    nb.crash("x = 2")
+    debugger.assert_pauses_in_double()
+    debugger.ask("disconnect", restart=False, terminateDebuggee=False)
+
+    update = {"comm_id": comm, "data": {"method": "update", "state": {"value": 7}, "buffer_paths": []}}
+    nb.request("comm_msg", update)
+    queued = [
+        nb.send(code) for code in ("await asyncio.sleep(0.05); seen.append(x)", "seen.append(0)", SEGFAULT, "x = 3")
+    ]
+    assert [nb.wait(cell).reply["status"] for cell in queued] == ["ok", "ok", "error", "aborted"]
+    assert nb.value("seen") == "[7, 1, 0]"
+
+    nb.ok("x = 4")
+    nb.ok("%safe undo")
+    nb.crash("y = x + 1; safe_torch.checkpoint()")
+    nb.ok("%safe rescue")
+    assert "hello" in nb.ok("safe_torch.isolated(lambda: display('hello'))()").shown
+    nb.ok("%safe save kept.state")
+    nb.ok("%safe refresh")
+    nb.ok("del x, y")
+    nb.ok("%safe load kept.state")
+    assert nb.value("x, y") == "(1, 2)"
+    assert "seen.append(0)" in nb.ok("%history -g seen").shown
+    assert "unexpected error" not in "".join(map(text_of, nb.iopub))
+    assert not list(nb.reports.glob(errors.PATTERN))
