@@ -224,6 +224,12 @@ def test_an_import_is_suspected_only_if_it_was_typed_last(run, typed, is_blamed)
     assert any("importing mesh" in cause and "(grid)" in cause for cause in causes) == is_blamed
 
 
+def test_an_allocation_that_fails_in_an_import_is_not_blamed_on_memory(run):
+    log = ">>> import grid, mesh\nterminate called after throwing an instance of 'std::bad_alloc'\nAborted\n"
+    first = findings(run, log)[0]
+    assert first["certainty"] == "possible" and "order of the imports" in first["advice"]
+
+
 def test_a_huge_report_is_refused_without_being_parsed(run, monkeypatch):
     monkeypatch.setattr(explain, "JSON_SIZE_LIMIT", 2**20)
     status, _, error = run(to_json(segfault(said="x" * 2**21)))

@@ -62,6 +62,11 @@ MAPPED = NUMPY + "np.save('rows.npy', np.ones(100_000)); rows = np.load('rows.np
 DEATHS = [
     Failure("null-pointer", "ctypes.string_at(0)"),
     Failure("wild-pointer", "lib.read_far()"),
+    Failure("misaligned-data", "lib.read_misaligned()"),
+    aborts("small-allocation", "memory allocation of 8 bytes failed\n"),
+    Failure(
+        "null-pointer", "def run(n): ctypes.string_at(0)\nfor n in range(3): run(n)", says=r"safe why.*isolated\(run\)"
+    ),
     Failure("write-to-constant", "lib.write_constant()"),
     Failure("unknown", "ctypes.CDLL(None).abort()"),
     Failure("os-abort", "os.abort()"),
@@ -237,7 +242,7 @@ AT_EXIT = [
     Failure("during-shutdown", "lib.crash_at_exit()"),
     Failure("slow-exit", "import atexit, time; atexit.register(time.sleep, 60)"),
 ]
-X86_ONLY = ("integer-division", "floating-point-trap", "trap-instruction", "unsupported-instruction")
+X86_ONLY = ("misaligned-data", "integer-division", "floating-point-trap", "trap-instruction", "unsupported-instruction")
 
 ONLY_IN_LOGS = {
     *("code-signature", "commit-limit", "dll-load-failed", "fail-fast", "old-visual-cxx"),  # of macOS and Windows

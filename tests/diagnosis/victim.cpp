@@ -91,6 +91,13 @@ void crowd(int callers) {
     for (;;) pause();
 }
 
+void read_misaligned() {
+    typedef float Four __attribute__((vector_size(16)));
+    alignas(16) static char bytes[32];
+    char *volatile start = bytes + 1;
+    volatile Four four = *(Four *)start;
+}
+
 static int churners;
 void churn() {
     __atomic_add_fetch(&churners, 1, __ATOMIC_SEQ_CST);

@@ -71,6 +71,7 @@ _TROUBLE = re.compile(
     r"(match|support|exist|fit|work|compatible|implemented|found|available|allowed|permitted|initiali[sz]ed|built)"
     r"\w{0,2}|mismatch(ed)?|incompatible|unsupported|not enough|no longer"
     r"|(is|are) (corrupt\w{0,2}|required|missing|too \w{3,5})"
+    r"|(built|compiled) (against|for|with) .{1,200} but"
     r"|must (be|not|have)|cannot|can't|could not|failed to|unable to|exceed(s|ed))\b"
 )
 _ABOUT_THE_CRASH = re.compile(r"(?i)crash|segfault|:$|\b(we|you're|it's)\b")  # a poster's words, not the program's

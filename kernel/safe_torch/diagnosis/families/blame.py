@@ -5,8 +5,9 @@ import re
 from safe_torch.base import frames
 from safe_torch.base.words import whole_words
 from safe_torch.diagnosis.clues import Clues, change_version
-from safe_torch.diagnosis.families import data, phases
+from safe_torch.diagnosis.families import data
 from safe_torch.diagnosis.families.words import is_silent_abort
+from safe_torch.diagnosis.importing import being_imported
 from safe_torch.diagnosis.rules import DEATHS, Rank, Verdict, rule
 
 _BYPASSES_CHECKS = re.compile(r"\._[^_\W]|ctypes|data_ptr|as_strided|unsafe|unchecked|from_address|check\w* ?= ?False")
@@ -19,7 +20,7 @@ def is_used_properly(clues: Clues) -> bool:
         return False
     if any(value.storage_too_small for value in clues.incident.values) or any(map(frames.is_generated, clues.stack)):
         return False
-    return not re.match(r"_[^_]", _entry(clues)) and not phases.being_imported(clues)
+    return not re.match(r"_[^_]", _entry(clues)) and not being_imported(clues)
 
 
 def _entry(clues: Clues) -> str:

@@ -120,7 +120,8 @@ def unreadable_mapping(clues: Clues) -> Verdict | None:
     name = frames.file_name(clues.fault.path) or "a mapped file"
     return Verdict(
         "possible",
-        f"Part of {name} could not be reached: it may have been truncated, or its storage may be full or offline.",
+        f"Part of {name} could not be reached: it may have been truncated, or its storage may be full or offline."
+        + ("" if clues.fault.region else " On Arm, misaligned data gives the same error."),
         "Check that nothing rewrites the file while it is mapped, and check the free space on its disk. "
         "Workers and NCCL map files in /dev/shm, which Docker keeps small: raise `--shm-size`.",
         ["SIGBUS"],

@@ -6,6 +6,7 @@ from safe_torch.base import patterns, windows
 from safe_torch.base.incident import Certainty, Memory
 from safe_torch.base.words import size_in_words
 from safe_torch.diagnosis.clues import FINAL_LINES, Clues
+from safe_torch.diagnosis.importing import being_imported, typed_imports
 from safe_torch.diagnosis.rules import DEATHS, Rank, Verdict, rule
 
 _USE_LESS = "Work on less data at a time, use smaller dtypes, or free large objects that you no longer need."
@@ -47,11 +48,15 @@ def failed_allocation(clues: Clues) -> Verdict | None:
     # The message proves that it failed. Only the size can prove why.
     certainty: Certainty = "likely"
     if size is not None and size >= _ABSURD:
+        request = f"A memory allocation of {size:,} bytes failed"
         certainty, reason = "certain", "no machine has that much, so the size itself is wrong"
         advice = "Look for a negative or overflowed size among the arguments, or a damaged file that gave one."
     elif cap:
         certainty = "certain" if size is not None and size >= cap else "likely"
         reason = f"the process's address space is limited to {size_in_words(cap)}"
+    elif size is None and (being_imported(clues) or typed_imports(clues)):
+        certainty, reason = "possible", "in an import, that is more often a clash of libraries than a limit on memory"
+        advice = "Change the order of the imports, or import that package alone in a fresh process."
     elif size is None:
         reason = "memory or a limit ran out, or else bad input or a clash of libraries gave a wrong size"
     else:

@@ -41,7 +41,7 @@ _TOPICS = (
         "Look for a key, id or name that is not there.",
     ),
     (
-        r"version|incompatible|\bABI\b",
+        r"version|incompatible|\bABI\b|(built|compiled) (against|with)",
         "Look for a mismatch of versions, and reinstall or rebuild the packages so that they fit each other.",
     ),
     (
