@@ -753,14 +753,6 @@ EXAMPLES: dict[str, Examples] = {
         ],
         [incident("stall", native("c10::Storage::resize", TORCH)), segfault(native("c10d::FileStore::wait", TORCH))],
     ),
-    "lost-pool-worker": Examples(
-        "ProcessPoolExecutor",
-        [(incident("stall", *POOL_WAIT, cell=3), [segfault(cell=3, child=Child(9, role="pool worker"))])],
-        [
-            incident("stall", *POOL_WAIT),
-            (incident("stall", *POOL_WAIT, cell=4), [segfault(cell=3, child=Child(9, role="pool worker"))]),
-        ],
-    ),
     "abandoned-mutex": Examples(
         "holder is gone",
         [waiting("stall", "orphaned_mutex")],

@@ -220,11 +220,6 @@ STALLS = [
     ),
     Failure("openmp-barrier", "lib.gomp_team_barrier_wait_end()", says="OpenMP's other threads"),
     Failure(
-        "lost-pool-worker",
-        "def work(_): ctypes.string_at(0)\nmultiprocessing.get_context('fork').Pool(1).map(work, [1])",
-        says="no progress.*A pool worker died.*ProcessPoolExecutor",
-    ),
-    Failure(
         "lock-file",
         "import grid.file_baton; open('build.lock', 'w').close(); grid.file_baton.Baton('build.lock').wait()",
         says=r"lock file /\S+/build\.lock.*delete",

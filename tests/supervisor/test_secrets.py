@@ -8,7 +8,7 @@ FAILURES = [
     # Inherited, and cut short by nothing but the crash.
     f"os.write(2, b'using ' + os.environb[b'SERVICE_TOKEN']); {SEGFAULT}",
     # Set by the very cell that dies, which leaves no process to ask.
-    "os.environ['LATE_API_KEY'] = 'made' + 'Up-late'\nos.write(2, b'FATAL: bad key madeUp' + b'-late\\n'); os._exit(3)",
+    "os.environ['LATE_API_KEY'] = 'made' + 'Up-late'\nos.write(2, b'FATAL: bad key made' + b'Up-late\\n'); os._exit(3)",
     "connect('postgresql://bob:madeUp-url@db/x')",
     "connect('db', password='madeUp-argument')",
     "for api_token in ['made' + 'Up-loop']:\n    connect(api_token)",

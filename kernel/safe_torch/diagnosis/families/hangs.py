@@ -85,22 +85,6 @@ def missing_rank(clues: Clues) -> Verdict | None:
     return None
 
 
-@rule("lost-pool-worker", UNPROVEN_HANGS)
-def lost_pool_worker(clues: Clues) -> Verdict | None:
-    """The cell waits for a result from `multiprocessing.Pool`, and one of its workers has crashed during that cell."""
-    incident = clues.incident
-    latest = clues.history[-1] if clues.history else None
-    dead = latest.child if latest and latest.kind == "crash" and latest.cell == incident.cell else None
-    if not dead or dead.role != "pool worker" or not clues.find("^(get|wait|next)$", r"multiprocessing/pool\.py"):
-        return None
-    return Verdict(
-        "likely",
-        "A pool worker died. `multiprocessing.Pool` replaces it but drops its task, so the call waits for ever.",
-        "Use `concurrent.futures.ProcessPoolExecutor`, which raises an error when a worker dies.",
-        [f"child process {dead.pid} died"],
-    )
-
-
 @rule("abandoned-mutex", (*UNPROVEN_HANGS, "exit_hang"))
 def abandoned_mutex(clues: Clues) -> Verdict | None:
     """A thread waits for a mutex whose holder no longer exists."""

@@ -40,8 +40,8 @@ def misaligned_data(clues: Clues) -> Verdict | None:
     is_stated = message or clues.incident.windows_status or (fault.code == _BUS_ADRALN and clues.died_of("SIGBUS"))
     return Verdict(
         "certain" if is_stated else "likely",
-        f"{f'`{value.name}`' if value else 'The data'} is misaligned: "
-        "its address is not a multiple of the width that is read. That happens to arrays that are views of a file or of bytes, at an odd offset.",
+        f"{f'`{value.name}`' if value else 'The data'} is misaligned: its address does not suit the instruction. "
+        "That happens to arrays that are views of a file or of bytes, at an odd offset.",
         "Copy it into memory of its own first: `array.copy()`, or for a tensor `torch.from_numpy(t.numpy().copy())`, "
         "since `clone()` can crash on it too.",
         [evidence],

@@ -44,7 +44,7 @@ def lock_file(clues: Clues) -> Verdict | None:
     return Verdict("likely", cause, advice, evidence)
 
 
-@rule("own-mutex", HANGS)
+@rule("own-mutex", (*UNPROVEN_HANGS, "deadlock"))
 def own_mutex(clues: Clues) -> Verdict | None:
     """A thread waits for a native mutex that it holds itself."""
     thread = next((t for t in clues.incident.threads if t.wait_kind == "mutex" and t.wait_target == t.id), None)
