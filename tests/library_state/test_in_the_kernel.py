@@ -1,9 +1,12 @@
 """What only a real kernel has: start-up files, extensions, results, timers, and one move after another."""
 
 import os
+import subprocess
 import time
 
 import pytest
+
+from driver import SEGFAULT
 
 EXTENSION = """
 from IPython.core.magic import Magics, line_magic, magics_class
@@ -77,3 +80,27 @@ def test_numbas_random_numbers_go_on(nb):
     )
     assert "Not " not in nb.ok("%safe refresh", 120).state
     nb.ok("assert (draw(0), draw(0)) == expected", 120)
+
+
+def test_a_move_from_the_failure_itself_leaves_a_redirected_stream_behind(nb):
+    nb.ok("import contextlib, io, logging; logging.basicConfig(filename='run.log', filemode='w'); logging.error('a')")
+    assert nb.run(f"with contextlib.redirect_stdout(io.StringIO()):\n    step = 3; {SEGFAULT}").ename == "NativeCrash"
+    assert "thread's own state" in " ".join(nb.ok("%safe rescue --at-crash").state.split())
+    assert nb.ok("import gc; logging.error('b'); print(step, gc.isenabled())").shown == "3 True\n"
+    assert (nb.folder / "run.log").read_text() == "ERROR:root:a\nERROR:root:b\n"
+
+
+def test_a_global_that_crashes_or_a_library_that_writes_costs_only_itself(nb):
+    constructor = '#include <stdio.h>\n__attribute__((constructor)) void start() { fopen("native.log", "w"); }'
+    subprocess.run(
+        "gcc -shared -fPIC -x c - -o l.so", shell=True, input=constructor.encode(), cwd=nb.folder, check=True
+    )
+    (nb.folder / "mine.py").write_text(
+        "import ctypes, os\nclass Fatal:\n    def __getstate__(self): os.abort()\n"
+        "fatal, library, log = Fatal(), ctypes.CDLL('./l.so'), open('python.log', 'w')\ndef f(): return 1"
+    )
+    nb.ok("import mine; print('kept', file=open('native.log', 'w')); print('one', file=mine.log)")
+    state = nb.ok("%safe refresh").state
+    assert "mine.fatal" in state and "mine.library" in state and not nb.saved_reports()
+    assert nb.value("print('two', file=mine.log, flush=True); mine.f()") == "1"
+    assert [(nb.folder / f"{name}.log").read_text() for name in ("native", "python")] == ["kept\n", "one\ntwo\n"]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import subprocess
+import sys
 import sysconfig
 import textwrap
 import zipfile
@@ -106,7 +107,9 @@ class Steps(tuple):
     def __new__(cls, *steps): return super().__new__(cls, steps)
 class Recent(collections.OrderedDict):
     def __init__(self, size): super().__init__(a=size, b=0); self.move_to_end("a")
-run, steps, recent = Run("first"), Steps(1, 2), Recent(3)
+class Counts(collections.defaultdict):
+    def __init__(self): super().__init__(int, a=1)
+run, steps, recent, counts = Run("first"), Steps(1, 2), Recent(3), Counts()
 
 @contextlib.contextmanager
 def scope(): yield SEED
@@ -236,7 +239,7 @@ def test_nothing_happens_twice_and_nothing_is_lost(move):
         "node = m.Node((1, 2)); m.Node(next=ctypes.pointer(node)).next[0].values[1] == 2 and m.absolute(-1.5) == 1.5",
         "(m.config.rate, m.config.source, m.proxy.count(3), m.sized.size) == (1, 'file', 1, 4)",
         "MISSING is m.MISSING and m.run.name == 'first' and m.Named.name == 'Named'",
-        "m.steps == (1, 2) and list(m.recent.items()) == [('b', 0), ('a', 3)]",
+        "m.steps == (1, 2) and list(m.recent.items()) == [('b', 0), ('a', 3)] and m.counts['a'] > m.counts['z']",
         "draws() == drawn and m.Data.batch.cache_info().currsize == 2 and split('b') != split('a')",
         "m.HEADER.size == 4 and m.LOCK.acquire(False)",
         "json.dumps(m.sized) == '\"patched\"'",
@@ -252,6 +255,15 @@ def test_nothing_happens_twice_and_nothing_is_lost(move):
 )
 def test_it_holds_in_the_new_process(move, claim):
     assert move.value(claim) is True
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is newer")
+def test_type_parameters_and_aliases_of_the_newer_syntax(tmp_path):
+    source = "type Rows[T] = list[T]\nclass Box[T: int, *Ts, **P]:\n    def get[U](self, key: U) -> Rows[T]: return key"
+    write(tmp_path, {"mine.py": source})
+    with Move("import sys; sys.path.append('.'); import mine", tmp_path) as move:
+        assert not move.lost_otherwise
+        assert move.value("mine.Box().get(1), str(mine.Box.get.__annotations__['return'])") == (1, "Rows[T]")
 
 
 def test_what_is_known_by_identity_still_is(tmp_path):

@@ -19,7 +19,7 @@ import sys
 import types
 import typing
 from _ctypes import CFuncPtr
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ from safe_torch.library_state.shapes import (
     ancestors,
     can_be_patched,
     class_attributes,
+    inherits_from_object,
     is_a_ctypes_type,
     is_native,
     shape_of,
@@ -49,7 +50,7 @@ _OF_EACH_CTYPES_METACLASS = (ctypes.Structure, ctypes.Union, ctypes.Array, ctype
 _PICKLING_HOOKS = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"})
 # Loading calls these on an instance that has no attributes yet, which they seldom expect.
 _UPSETS_LOADING = frozenset({"__new__", "__getattr__", "__getattribute__", "__setattr__", "__setitem__", "append"})
-_CONTAINERS = (dict, list, set, OrderedDict)
+_CONTAINERS = (dict, list, set, OrderedDict, defaultdict)
 _PLAIN_BASES = (object, abc.ABC, typing.Generic, *_CONTAINERS, tuple, int, float, str, bytes)
 _TYPE_PARAMETERS = ("TypeVar", "ParamSpec", "TypeVarTuple", "TypeAliasType")
 
@@ -130,17 +131,23 @@ class ByValueReducer:
         if module_of(kind) in ("typing", "typing_extensions") and kind.__name__ in _TYPE_PARAMETERS:
             return self._reduce_type_parameter
         if issubclass(kind, enum.Enum):
-            return (lambda _, member: _reduce_instance(member)) if self._travels_by_value(kind) else None
+            return _reduce_as_it_is if self._travels_by_value(kind) else None
         foreign = [base for base in ancestors(kind) if not self._is_the_users(module_of(base))]
         own = {name for base in ancestors(kind) if base not in foreign for name in class_attributes(base)}
         if all(base in _PLAIN_BASES for base in foreign):
-            calls_init = "__init__" in own and issubclass(kind, set | OrderedDict)
+            calls_init = "__init__" in own and issubclass(kind, set | OrderedDict | defaultdict)
             if (own & _UPSETS_LOADING or calls_init) and not own & _PICKLING_HOOKS:
-                return lambda _, instance: _reduce_instance(instance)
+                return _reduce_as_it_is
             if own & {"__reduce__", "__reduce_ex__"} and module_of(kind) in self._users:
                 return self._reduce_despite_its_hook
-        has_a_hook = any("__reduce__" in class_attributes(base) for base in ancestors(kind)[:-1])
-        return self._reduce_unless_by_name if has_a_hook and shape_of(kind).form is Form.PLAIN else None
+        if shape_of(kind).form is not Form.PLAIN:
+            return None
+        if not inherits_from_object(kind, "__reduce__"):
+            return self._reduce_unless_by_name
+        # Pickle would call its `__new__` with no arguments, which that of `partialmethod`, for one, refuses.
+        needs_arguments = type(kind.__new__) is types.FunctionType and kind.__new__.__code__.co_argcount > 1
+        is_plain = inherits_from_object(kind, *_PICKLING_HOOKS, "__getnewargs__", "__getnewargs_ex__")
+        return _reduce_as_it_is if needs_arguments and is_plain else None
 
     def _is_the_users(self, module: object) -> bool:
         return type(module) is str and (module == "__main__" or module in self._users)
@@ -202,7 +209,8 @@ class ByValueReducer:
 
     def _reduce_type_parameter(self, packing: Packing, parameter: Any) -> Any:
         """They pickle by name, which leads nowhere until they have arrived."""
-        if not self._is_the_users(parameter.__module__):
+        is_named = globals_of(sys.modules.get(parameter.__module__)).get(parameter.__name__) is parameter
+        if is_named and not self._is_the_users(parameter.__module__):
             return NotImplemented
         kind, arguments, options = type(parameter), [parameter.__name__], {}
         if kind.__name__ == "TypeAliasType":
@@ -210,7 +218,8 @@ class ByValueReducer:
             options["type_params"] = parameter.__type_params__
         elif kind.__name__ != "TypeVarTuple":
             arguments += getattr(parameter, "__constraints__", ())
-            options = {name: getattr(parameter, f"__{name}__") for name in ("bound", "covariant", "contravariant")}
+            names = ("bound", "covariant", "contravariant", "infer_variance")
+            options = {name: value for name in names if (value := getattr(parameter, f"__{name}__", None))}
         if kind.__name__ != "TypeAliasType" and sys.version_info >= (3, 13) and parameter.has_default():
             options["default"] = parameter.__default__
         return _call_from, (parameter.__module__, kind, arguments, options)
@@ -221,14 +230,14 @@ class ByValueReducer:
             self._rehearsal.with_hooks.append(value)
         elif not self._ignores_hooks and id(value) not in self.without_hooks:
             return self._reduce_unless_by_name(packing, value)
-        return _reduce_instance(value)
+        return _reduce_as_it_is(packing, value)
 
     def _reduce_unless_by_name(self, packing: Packing, value: Any) -> Any:
         """A sentinel or a decorated function may ask to be found as a global of its module."""
         if self._is_the_users(globals_of(value).get("__module__") or module_of(type(value))):
             with contextlib.suppress(Exception):  # Its class's own failure is raised again when it is pickled.
                 if type(value.__reduce__()) is str:
-                    return _reduce_instance(value)
+                    return _reduce_as_it_is(packing, value)
         return NotImplemented
 
 
@@ -292,7 +301,7 @@ def _reduce_derived_ctypes_type(kind: Any) -> Any:
     return None
 
 
-def _reduce_instance(instance: Any) -> Any:
+def _reduce_as_it_is(packing: Packing, instance: Any) -> Any:
     """Runs none of its class's code, here or there. That suits an enum's member too."""
     kind, shape = type(instance), shape_of(type(instance))
     base: Any = next(base for base in ancestors(kind) if is_native(base) or base is object)
@@ -300,7 +309,7 @@ def _reduce_instance(instance: Any) -> Any:
     for name, slot in shape.slots.items():
         with contextlib.suppress(AttributeError):
             edits.append((name, slot.__get__(instance)))
-    arguments = ()
+    arguments = (instance.default_factory,) if base is defaultdict else ()
     if issubclass(base, dict):
         edits += [((key,), value) for key, value in base.items(instance)]
     elif base in _CONTAINERS:
@@ -331,7 +340,10 @@ def _reduce_unused_context(packing: Packing, context: Any) -> Any:
 
 
 def _make_instance(base: Any, kind: type, arguments: tuple[Any, ...]) -> Any:
-    return base.__new__(kind, *arguments)
+    instance = base.__new__(kind, *arguments)
+    if base is defaultdict:
+        base.__init__(instance, *arguments)
+    return instance
 
 
 def _call_from(module: str, function: Any, arguments: list[Any], options: dict[str, Any]) -> Any:
