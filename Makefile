@@ -35,9 +35,9 @@ gpu-wheels: $(VENV)/.dev
 # The tests that otherwise run on a stand-in device. $(PYTHON) needs a CUDA build of torch, and is left as it is.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU here.')"
-	test -d .tools/gpu || $(PYTHON) -m pip install --quiet --target .tools/gpu \
+	test -d .tools/gpu/site-packages || $(PYTHON) -m pip install --quiet --target .tools/gpu/site-packages \
 		$(if $(wildcard .tools/wheels),--no-index --find-links .tools/wheels) $(GPU_PACKAGES)
-	PATH=$$(dirname $$(command -v $(PYTHON))):$$PATH PYTHONPATH=$(CURDIR)/kernel:$(CURDIR)/.tools/gpu \
+	PATH=$$(dirname $$(command -v $(PYTHON))):$$PATH PYTHONPATH=$(CURDIR)/kernel:$(CURDIR)/.tools/gpu/site-packages \
 		SAFE_TORCH_TEST_DEVICE=cuda $(PYTHON) -m pytest -q --durations=5 tests/recovery/test_gpu.py
 
 lint: $(VENV)/.dev

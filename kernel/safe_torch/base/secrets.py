@@ -32,6 +32,9 @@ _KEY_WORD = re.compile(r"(.* )?(key|sig|signature|pwd)( \d+)?")  # everyday word
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?!/.*/)[\w+/=%-]{16,}")
 _NOT_A_SECRET = re.compile(r"(?i:true|false|none|null|yes|no|on|off)|\W*|\$?\{\w*\}|\$[A-Z_]+|%s")
 
+# Each of those names holds one of these, which are far quicker to look for in a flood of output.
+_NAME_HINTS = ("pass", "pw", "pat", "secret", "token", "key", "credential", "auth", "cookie", "sig", "login")
+
 _STRING = r"""[bfru]{0,2}(?:"(?:[^"\\\n]|\\.){0,4000}(?:"|$)|'(?:[^'\\\n]|\\.){0,4000}(?:'|$))"""
 _NAMED = re.compile(
     r"(?<![\w-])(?P<name>[\w-]{2,80})"
@@ -134,7 +137,9 @@ class MaskingFormatter(logging.Formatter):
 
 class _Masker:
     def __init__(self) -> None:
-        values = {line.strip() for value in (*_learnt, *found_in(os.environ)) for line in value.splitlines()}
+        values = {
+            line.strip() for value in (*_learnt.copy(), *found_in(os.environ.copy())) for line in value.splitlines()
+        }
         forms = {form for value in values for form in (value, quote(os.fsencode(value), safe=""), repr(value)[1:-1])}
         self._values = sorted((form for form in forms if len(form) >= _SHORTEST), key=len, reverse=True)
 
@@ -159,7 +164,7 @@ class _Masker:
     def text(self, text: str, is_code: bool = False) -> str:
         spans = [span for value in self._values for span in _occurrences(value, text)]
         spans += [match.span() for match in _SHAPES.finditer(text)]
-        spans += [match.span(match.lastgroup or 0) for match in _IN_URL.finditer(text)]
+        spans += [match.span(match.lastgroup or 0) for match in _IN_URL.finditer(text)] if "://" in text else []
         spans += _named_values(text, is_code)
         pieces: list[str] = []
         done = 0
@@ -185,6 +190,8 @@ def _occurrences(value: str, text: str) -> list[tuple[int, int]]:
 
 
 def _named_values(text: str, is_code: bool) -> list[tuple[int, int]]:
+    if not any(map(text.lower().__contains__, _NAME_HINTS)):
+        return []
     is_python = is_code and not text.lstrip().startswith(("!", "%"))
     literals = [match.span() for match in re.finditer(rf"{_STRING}|#.*", text)] if is_python else []
     spans = []
