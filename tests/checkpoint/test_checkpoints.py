@@ -43,7 +43,7 @@ def nb(open_notebook, tmp_path):
 )
 def test_progress_is_offered_and_comes_back_between_two_passes(nb, ending, word):
     state = nb.run(LOOP + ending).state
-    assert "%safe rescue gives them as they were" in state and f"before the {word} (line 1, after epoch = " in state
+    assert "`%safe rescue` gives them as they were" in state and f"before the {word} (line 1, after epoch = " in state
     assert "epoch =" not in str(nb.saved_reports())
     assert nb.value("first, second") == "(0, 0)" and "Checkpoint: %safe rescue" in nb.ok("%safe status").shown
     rescue = nb.ok("%safe rescue")
@@ -63,8 +63,8 @@ def test_a_rescued_kernel_is_protected_at_once_and_its_queue_goes_on(nb):
 
 def test_the_outer_loop_is_preferred_to_one_that_is_part_of_its_step(nb):
     nb.crash(
-        "weights = [0] * 20\nwhile not saved():\n    for i in range(20): weights[i] += 1; time.sleep(0.001)\n"
-        "    squares = [w * w for w in weights]"
+        "weights = [0] * 20\ntry:\n  while not saved():\n    for i in range(20): weights[i] += 1; time.sleep(0.001)\n"
+        "    squares = [w * w for w in weights]\nfinally: weights.clear()"
     )
     assert "go on by running the loop again" in nb.ok("%safe rescue").shown
     assert nb.value("set(squares) == {weights[0] ** 2} and len(set(weights))") == "1"
@@ -98,7 +98,7 @@ def test_between_statements_it_says_which_comes_next(nb):
 
 def test_with_no_whole_moment_one_is_taken_anywhere_and_says_so(nb):
     nb.ok("import library; state = {'n': 0}")
-    assert "may be in mid-step" in nb.crash("library.spin(state, saved)").state
+    assert "mid-step" in nb.crash("try: library.spin(state, saved)\nfinally: state['n'] = 0").state
     assert "may be in mid-step" in nb.ok("%safe rescue").state and nb.value("state['n'] > 0") == "True"
 
 
@@ -210,7 +210,7 @@ def test_the_function_does_nothing_in_a_script_or_a_child(nb):
     script = "import safe_torch, sys; safe_torch.checkpoint(); print([m for m in sys.modules if 'safe_torch.' in m])"
     assert nb.value(f"import subprocess; subprocess.check_output([sys.executable, '-c', {script!r}])") == "b'[]\\n'"
     forking = "import multiprocessing as mp; child = mp.get_context('fork').Process(target=safe_torch.checkpoint)"
-    assert "rescue" not in nb.crash(f"{forking}; child.start(); child.join(); assert child.exitcode == 0").state
+    assert "into the cell" not in nb.crash(f"{forking}; child.start(); child.join(); assert child.exitcode == 0").state
 
 
 def test_a_rescue_does_not_end_a_cell_in_a_subshell(nb):

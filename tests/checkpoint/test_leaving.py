@@ -50,10 +50,12 @@ CELLS = {
     "generator": ("for _ in batches(): fail()", ""),
     "held by native code": ("list(map(lambda _: fail(), batches()))", ""),
     "locals": ("def run():\n    kept, other = Saver(), set()\n"
-               "    weakref.finalize(other, harm).atexit = False; fail()\nrun()", ""),
+               "    weakref.finalize(other, harm); fail()\nrun()", ""),
     "swallowed": ("def compare(*_):\n    'calls' in vars(compare) and harm(); compare.calls = 1; fail()\n"
                   "items = ctypes.create_string_buffer(9)\n"
                   "ctypes.CDLL(None).qsort(items, 9, 1, ctypes.CFUNCTYPE(ctypes.c_int)(compare))\n", ""),
+    "traced": ("def work(): pass\ntry: sys.settrace(lambda *_: sys.settrace(None) or fail()); work()\nfinally: harm()",
+               "`finally` in the cell"),
     "magic": ("%%capture\n%time saving()(fail)()\nharm()", "Not run"),
     "tasks": ("task = asyncio.create_task(worker()); task.add_done_callback(harm); await asyncio.sleep(0)\n"
               "try: fail()\nfinally: await asyncio.sleep(0); harm()", "`finally` in stream()"),
@@ -149,5 +151,6 @@ def test_the_kernels_end_finishes_nothing_that_the_rescue_spared(nb, tmp_path):
     (tmp_path / "out").mkdir()
     nb.ok(f"{SETUP}\nFOLDER = 'out'")
     rescue(nb, f"for _ in batches():\n{textwrap.indent(CELLS['folder'][0], '    ')}\n{SEGFAULT}")
+    rescue(nb, CELLS["locals"][0])
     nb.manager.shutdown_kernel()
     assert contents(tmp_path / "out") == {"best.pt": "newer"}

@@ -21,7 +21,8 @@ from safe_torch.worker.checkpoint.running_cell import await_chain
 
 # Both their `with` blocks and their own `except` and `finally` clauses.
 _TRUSTED_CODE = (
-    *("IPython", "ipykernel", "safe_torch", "timeit", "cProfile", "logging", "threading", "queue"),
+    *("IPython.core", "IPython.utils.capture", "IPython.utils.contexts", "IPython.utils.syspathcontext"),
+    *("ipykernel", "safe_torch", "timeit", "cProfile", "logging", "threading", "queue"),
     *("asyncio.locks", "asyncio.queues", "asyncio.tasks"),
     *("torch.autograd", "torch.optim", "torch._functorch", "torch._dynamo.eval_frame", "torch._ops"),
     *("torch.overrides", "torch.utils._python_dispatch", "torch.utils._device", "torch.utils.checkpoint"),
@@ -83,7 +84,7 @@ class Blocks:
         owner = function if hasattr(function, "__globals__") else type(manager)
         if manager is not None and _is_trusted_manager(f"{owner.__module__}.{owner.__qualname__}"):  # type: ignore[union-attr]
             return True
-        _spare_at_exit(manager)
+        spare_at_exit(manager)
         self._note_open(frame, _name_of(manager, exit))
         return False
 
@@ -146,8 +147,8 @@ def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _spare_at_exit(manager: object) -> None:
+def spare_at_exit(value: object) -> None:
     """A TemporaryDirectory that is still open would be deleted when the kernel ends."""
-    for reference in weakref.getweakrefs(manager):
+    for reference in weakref.getweakrefs(value):
         if isinstance(finalizer := reference.__callback__, weakref.finalize):
             finalizer.atexit = False

@@ -13,6 +13,7 @@ import contextlib
 import contextvars
 import ctypes
 import gc
+import inspect
 import itertools
 import operator
 import sys
@@ -175,6 +176,10 @@ class Departure:
     def _conclude(self) -> None:
         self._undo.close()
         self._restore_surroundings()
+        functions = (frame for frame in self.frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+        for frame in filter(self._cell.is_notebook_code, functions):
+            for value in frame.f_locals.values():
+                blocks.spare_at_exit(value)
         self.notes += self._blocks.sentences()
         if self._set_back:
             self.notes.append(f"Set back to how it was before the statement: {listed(list(self._set_back))}.")
