@@ -30,7 +30,7 @@ class Statement:
     shown: str  # as written, with `pass` for a body
     file: str
     source: str  # all of its cell or file
-    function: str  # its qualified name; "" at the top of a cell
+    function: str  # with the names of those round it; "" at the top of a cell
     local_names: frozenset[str] = frozenset()
     makers: tuple[str, ...] = ()
 
@@ -48,6 +48,7 @@ class Failure:
     earlier_cells: list[str] = field(default_factory=list)
     modules: frozenset[str] = frozenset()  # the top-level names of all that was imported
     in_other_thread: bool = False  # than the cell's
+    has_frames: bool = True  # else only the report is left of the failed process
 
     @property
     def is_hang(self) -> bool:
@@ -61,7 +62,8 @@ class Failure:
     @property
     def is_state_sound(self) -> bool:
         """Else the failed process holds the locks, the wreckage or the memory of the failed call, and fails by that."""
-        return not (self.is_hang or self.is_damage or self.in_other_thread or self.incident.kind == "out_of_memory")
+        is_spoilt = self.is_hang or self.is_damage or self.in_other_thread or self.incident.kind == "out_of_memory"
+        return self.has_frames and not is_spoilt
 
     @property
     def is_whole_statement(self) -> bool:
@@ -122,24 +124,60 @@ def read_scene(
         is_wrapper = frame in running[1:]  # `%%time` has a frame for the magic, and one for its text
         if not is_wrapper and (path := _path_of(frame, instructions.get(frame, frame.f_lasti), source)):
             if frame in chosen:
-                found[frame] = _statement(frame, source, path)
+                found[frame] = _statement(frame.f_code.co_filename, source, path)
             if frame in running:
-                cell = "".join(source.splitlines(keepends=True)[: path[0].end_lineno])
+                cell = _up_to(path[0], source)
     if not found:
         raise Cannot("no statement of the notebook was running, or its source is not known")
     library = frames[0].f_code if frames and not _is_users(frames[0], namespace) else None
-    history = [_unwrapped(each) for each in cells]
-    own = max((index for index, each in enumerate(history) if each.strip() == whole.strip() != ""), default=None)
     failure = Failure(
         incident,
         list(found.values()),
         (os.path.basename(library.co_filename), library.co_name) if library else None,
         cell,
-        history[:own],
-        frozenset(name.partition(".")[0] for name in list(sys.modules)),
+        _before(whole, cells),
+        _modules(),
         bool(running) and cell_stack is not frames,
     )
     return Scene(failure, list(found), namespace)
+
+
+def read_report(incident: Incident, namespace: dict[str, Any], cells: list[str]) -> Scene:
+    """In the kernel as it is now, if the failed process could not be kept. A report gives lines, but no columns."""
+    running = next((each.frames for each in incident.threads if each.runs_cell), [])
+    found, cell, whole = [], "", ""
+    for frame in incident.stack if any(each.cell for each in incident.stack) else running:
+        is_statement = frame.function == "<module>" or not frame.function.startswith("<")
+        if frame.cell and frame.cell < len(cells) and frame.line and is_statement:
+            path = statements.path_to(statements.parsed(cells[frame.cell]), frame.line, None)
+            found += [_statement(frame.file, cells[frame.cell], path)] if path else []
+    for frame in running:
+        if frame.cell == incident.cell and frame.cell and frame.cell < len(cells) and frame.function == "<module>":
+            whole = cells[frame.cell]
+            path = statements.path_to(statements.parsed(whole), frame.line or 0, None)
+            cell = _up_to(path[0], whole) if path else ""
+    if not found or not cell:
+        raise Cannot("the failed process could not be kept, and the report names no statement of the notebook")
+    top = next((each for each in incident.stack if each.python), Frame(cell=0))
+    innermost = (os.path.basename(top.file), top.function.rpartition(".")[2]) if top.cell is None else None
+    in_other_thread = bool(incident.culprit and not incident.culprit.runs_cell)
+    failure = Failure(incident, found, innermost, cell, _before(whole, cells), _modules(), in_other_thread, False)
+    return Scene(failure, [], namespace)
+
+
+def _before(cell: str, cells: list[str]) -> list[str]:
+    """Earlier tries of the same cell are left out."""
+    history = [_unwrapped(each).strip() for each in cells]
+    own = max((index for index, each in enumerate(history) if each == cell.strip() != ""), default=None)
+    return [each for each in history[:own] if each != cell.strip()]
+
+
+def _up_to(statement: ast.stmt, source: str) -> str:
+    return "".join(source.splitlines(keepends=True)[: statement.end_lineno])
+
+
+def _modules() -> frozenset[str]:
+    return frozenset(name.partition(".")[0] for name in list(sys.modules))
 
 
 def _cell_frames(stack: Sequence[FrameType], namespace: dict[str, Any]) -> list[FrameType]:
@@ -178,15 +216,19 @@ def _path_of(frame: FrameType, instruction: int, source: str) -> list[ast.stmt]:
     return statements.path_to(tree, line, column) or statements.path_to(tree, line, None)
 
 
-def _statement(frame: FrameType, source: str, path: list[ast.stmt]) -> Statement:
-    code, node = frame.f_code, path[-1]
+def _statement(file: str, source: str, path: list[ast.stmt]) -> Statement:
+    *outer, node = path
+    scopes = [each for each in outer if isinstance(each, statements.DEFINITIONS)]
+    inside = list(ast.walk(scopes[-1])) if scopes else []
+    parameters = {each.arg for each in inside if isinstance(each, ast.arg)}
+    assigned = {each.id for each in inside if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
     cell = ast.If(ast.Constant(True), ast.parse(source).body, [])
     return Statement(
         statements.runnable(node),
         ast.unparse(statements.heading(node)),
-        code.co_filename,
+        file,
         source,
-        "" if code.co_name == "<module>" else code.co_qualname,
-        frozenset((*code.co_varnames, *code.co_cellvars)),
+        ".".join(each.name for each in scopes),
+        frozenset(parameters | assigned),
         tuple(map(statements.runnable, statements.makers([cell, *path]))),
     )

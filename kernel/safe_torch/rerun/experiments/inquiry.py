@@ -18,8 +18,9 @@ from safe_torch.rerun.experiments.failure import Cannot, Failure, Scene
 from safe_torch.rerun.experiments.operands import Operand
 from safe_torch.rerun.experiments.outcomes import Outcome, is_alike
 from safe_torch.rerun.experiments.programs import UNCHANGED, Change, Code, Program
-from safe_torch.rerun.experiments.reruns import Reruns
+from safe_torch.rerun.experiments.reruns import ANSWER, Reruns
 from safe_torch.rerun.experiments.shrinking import Rows
+from safe_torch.rerun.experiments.statements import Edit
 
 _LUCK = 0.002  # the chance that is left for a change that does nothing to pass every time
 _REPEAT_SECONDS = 4  # for the repeats of one run that are not strictly needed
@@ -137,7 +138,16 @@ class Inquiry:
 
     def observe(self) -> None:
         self._progress("looking at the inputs")
-        seen, _ = self._reruns.ask(_observe, self.left(self.hang_seconds / 2 if self._failure.is_hang else 15))
+        if self._failure.has_frames:
+            seen, _ = self._reruns.ask(_observe, self.left(self.hang_seconds / 2 if self._failure.is_hang else 15))
+        else:  # each time that the cell comes to the statement. The last time is the one that fails.
+            text, observe = (
+                self._failure.statements[0].text,
+                f"__import__('sys').modules[{operands.__name__!r}].observe",
+            )
+            watching = Change("", Edit(text, f"{observe}({text!r}, globals() | locals(), {ANSWER})"))
+            program = programs.build(self._cell().code, text, watching, self.hang_seconds / 2 * self._failure.is_hang)
+            seen = self._reruns.ask_kernel(program, self.left(self.longest_run))
         self.findings.operands = list({each.text: each for each in seen}.values())
 
     def at_failure(self, level: int) -> Setup:
@@ -150,9 +160,12 @@ class Inquiry:
         if failure.is_state_sound:
             yield from map(self.at_failure, range(min(len(failure.statements), _MOST_CALLS + 1)))
         if failure.cell:
-            innermost = failure.statements[0]
-            is_here = innermost.source.startswith(failure.cell)
-            yield Setup("cell", Code(failure.cell, calls=None if is_here else innermost), self._reruns.in_kernel)
+            yield self._cell()
+
+    def _cell(self) -> Setup:
+        cell, innermost = self._failure.cell, self._failure.statements[0]
+        code = Code(cell, calls=None if innermost.source.startswith(cell) else innermost)
+        return Setup("cell", code, self._reruns.in_kernel)
 
     def _work_in(self, setup: Setup) -> bool:
         """True if the failure is repeated there."""

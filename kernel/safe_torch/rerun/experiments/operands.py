@@ -7,7 +7,6 @@ import ast
 import collections.abc
 import contextlib
 import inspect
-import os
 import re
 import sys
 import typing
@@ -55,8 +54,12 @@ class Operand:
     ways: dict[str, list[str]] = field(default_factory=dict)  # of a function: the other engines that it documents
 
 
+class _AllSeen(BaseException):
+    pass
+
+
 def observe(statement: str, scope: dict[str, Any], tell: Callable[[Operand], None]) -> None:
-    """Tells of each operand, and again when more is known. The process may crash or end at any point."""
+    """Tells of each operand, and again when more is known, since the process may crash at any point."""
     node = ast.parse(statement).body[0]
     named = {
         name: scope[name] for name in (*statements.names_read(node), *tables_queried(statement, scope)) if name in scope
@@ -75,13 +78,14 @@ def observe(statement: str, scope: dict[str, Any], tell: Callable[[Operand], Non
         describe(text, value)
         waiting.discard(text)
         if not waiting and not repeats:
-            os._exit(0)  # before the call that fails
+            raise _AllSeen  # before the call that fails
         return value
 
     for name, value in named.items():
         describe(name, value)
     if waiting:
-        exec(ast.unparse(_Watcher(set(waiting)).visit(node)), {**scope, _SEEN: seen})
+        with contextlib.suppress(_AllSeen):
+            exec(ast.unparse(_Watcher(set(waiting)).visit(node)), {**scope, _SEEN: seen})
 
 
 def tables_queried(statement: str, scope: Mapping[str, Any]) -> list[str]:

@@ -46,6 +46,8 @@ from safe_torch.rerun.experiments.programs import Program
 # It gets the scene, a folder that it may write to, and a function that sends an answer.
 Task = Callable[[Scene, Path, Callable[[Any], None]], None]
 
+ANSWER = "_safe_torch_answer"
+
 _OUTPUT, _ANSWERS = ".output", ".answers"
 _ANSWER_SECONDS = 20  # for a fork, or for a killed process to end
 _IDLE_SECONDS = 3
@@ -66,9 +68,16 @@ def serve(scene: Scene, connection: Connection) -> NoReturn:
         connection.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
 
-def _do(task: Task, scene: Scene, scratch: Path) -> None:
+def _do(task: Task, scene: Any, scratch: Path) -> None:
     with open(scratch / _ANSWERS, "wb", buffering=0) as answers:
         task(scene, scratch, lambda answer: pickle.dump(answer, answers))
+
+
+def _answers_in(scratch: Path) -> Iterator[Any]:
+    cut_off = (FileNotFoundError, EOFError, pickle.UnpicklingError)
+    with contextlib.suppress(*cut_off), open(scratch / _ANSWERS, "rb") as file:
+        while True:
+            yield pickle.load(file)
 
 
 def _prepare(scratch: Path, is_confined: bool) -> None:
@@ -143,15 +152,21 @@ class Reruns:
 
     def ask(self, task: Task, seconds: float) -> tuple[list[Any], Outcome]:
         """The answers that the task gave before it ended, however it did. What it wrote stays in `folder`."""
-        scratch, answers = Path(tempfile.mkdtemp(dir=self.folder)), []
+        scratch = Path(tempfile.mkdtemp(dir=self.folder))
         outcome = self._in_copy(task, scratch, seconds, None)
-        with (
-            contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError),
-            open(scratch / _ANSWERS, "rb") as file,
-        ):
-            while True:
-                answers.append(pickle.load(file))
-        return answers, outcome
+        return list(_answers_in(scratch)), outcome
+
+    def ask_kernel(self, program: Program, seconds: float) -> list[Any]:
+        """What the program gave to the built-in function named by `ANSWER`."""
+
+        def task(_: object, __: Path, answer: Callable[[Any], None]) -> None:
+            setattr(builtins, ANSWER, answer)
+            programs.execute(program, self.namespace)
+
+        with self._scratch() as scratch:
+            pid = _fork(scratch, self.is_confined, functools.partial(_do, task, None, scratch))
+            self._watch(pid, functools.partial(_status_of, pid), scratch, seconds, program)
+            return list(_answers_in(scratch))
 
     def at_failure(self, level: int, program: Program, seconds: float, seed: int = 0) -> Outcome:
         with self._scratch() as scratch:

@@ -52,7 +52,7 @@ def runnable(node: ast.stmt) -> str:
 
 
 def path_to(tree: ast.Module, line: int, column: int | None) -> list[ast.stmt]:
-    """The statements that hold this place, outermost first."""
+    """The statements that hold this place, outermost first. With no column, it is the last one on the line."""
 
     def holds(node: ast.stmt) -> bool:
         first = min([node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ()))])
@@ -61,7 +61,7 @@ def path_to(tree: ast.Module, line: int, column: int | None) -> list[ast.stmt]:
         return (first, node.col_offset) <= (line, column) < (node.end_lineno or line, node.end_col_offset or 0)
 
     path: list[ast.stmt] = []
-    while found := next(filter(holds, _statements_in(path[-1] if path else tree)), None):
+    while found := next(filter(holds, reversed([*_statements_in(path[-1] if path else tree)])), None):
         path.append(found)
     return path
 

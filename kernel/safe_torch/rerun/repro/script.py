@@ -111,6 +111,8 @@ class _Builder:
         return script
 
     def _statement(self) -> tuple[str, dict[str, Any]]:
+        if not self._scene.failure.has_frames:
+            raise Cannot("the failed process could not be kept, and its values are gone")
         text, scope = self._scene.failure.statements[self._recipe.level].text, self._scene.scope(self._recipe.level)
         values = {operand: eval(code, scope) for operand, code in self._recipe.inputs.items()}
         spare = (name for number in range(100) if (name := f"data{number or ''}") not in scope)

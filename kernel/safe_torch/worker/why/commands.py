@@ -17,11 +17,12 @@ from IPython.core.error import UsageError
 from IPython.display import DisplayHandle
 
 from safe_torch.base import procfs
+from safe_torch.base.incident import Incident
 from safe_torch.base.words import duration_in_words, plain
 from safe_torch.evidence import memory
 from safe_torch.evidence.memory_limits import find_limits
 from safe_torch.rerun import confinement
-from safe_torch.rerun.experiments import answer, failure, reruns
+from safe_torch.rerun.experiments import answer, failure, reruns, statements
 from safe_torch.rerun.experiments.failure import Cannot, Failure
 from safe_torch.rerun.experiments.inquiry import Inquiry
 from safe_torch.rerun.experiments.reruns import Reruns
@@ -141,17 +142,22 @@ def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Ite
 
 
 def _copy_of_last_failure(services: Services) -> ThrowawayCopy:
-    stopped = _stopped_cell(services.shell)
+    """The failed process's. The kernel's own stands in if that was not kept, or if Stop has ended a later cell."""
+    stopped, copy = _stopped_cell(services.shell), None
     try:
-        copy = services.copies.start("failure", _serve)
-        if stopped is None or stopped <= ((copy.incident and copy.incident.cell) or 0):
-            return copy
-        copy.close()
+        copy = services.copies.start("failure", _serve, None)
+        incident = copy.incident
     except NoCopy as reason:
-        if stopped is None:
+        incident = reason.incident
+        if incident is None and stopped is None:
             raise Cannot(str(reason).rstrip(".")) from None
+    is_stop = stopped is not None and stopped > ((incident and incident.cell) or 0)
+    if copy and not is_stop:
+        return copy
+    if copy:
+        copy.close()
     try:
-        return services.copies.start("latest", _serve)
+        return services.copies.start("latest", _serve, None if is_stop else incident)
     except NoCopy as reason:
         raise Cannot(str(reason).rstrip(".")) from None
 
@@ -164,12 +170,19 @@ def _stopped_cell(shell: Any) -> int | None:
     return next((int(name[1].strip("In[]")) for name in names if name), None)
 
 
-def _serve(scene: Scene, connection: Connection) -> None:
-    """In the copy of the failed process."""
-    namespace, cells = scene.shell.user_ns, scene.shell.history_manager.input_hist_parsed
+def _serve(scene: Scene, connection: Connection, report: Incident | None) -> None:
+    """In the copy."""
+    # The history holds a cell that was rolled back as it was typed.
+    namespace, typed = scene.shell.user_ns, scene.shell.history_manager.input_hist_parsed
+    cells = [
+        cell if statements.parsed(cell).body else scene.shell.input_transformer_manager.transform_cell(cell)
+        for cell in typed
+    ]
     try:
         if scene.incident:
             read = failure.read_scene(scene.incident, scene.frames, namespace, cells)
+        elif report:
+            read = failure.read_report(report, namespace, cells)
         else:
             read = failure.read_interrupted(vars(sys)["last_value"], namespace, cells)
     except Cannot as reason:
