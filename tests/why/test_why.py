@@ -116,7 +116,8 @@ def export():
         nb.run("export()")
         server.accept()[0].close()
         before = [(nb.folder / name).read_text() for name in ("log", "out.csv")]
-        assert "the call round it: failed in" in nb.ok("%safe why", 150).shown
+        answer = nb.ok("%safe why", 150).text("stream")
+        assert "the call round it: failed in" in answer, answer
         assert [(nb.folder / name).read_text() for name in ("log", "out.csv")] == before
         server.setblocking(False)
         with pytest.raises(BlockingIOError):

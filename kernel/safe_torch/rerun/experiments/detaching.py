@@ -12,6 +12,7 @@ import os
 import select
 import socket
 import stat
+from collections.abc import Set
 
 from safe_torch.base import linux, procfs
 
@@ -19,8 +20,8 @@ _LARGEST_COPY = 64 << 20  # a larger file that is open for update can only be re
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
-def detach() -> None:
-    """For a process with one thread."""
+def detach(once_writable: Set[int] = frozenset()) -> None:
+    """For a process with one thread. Those descriptors can be written to again, if they have been made read-only."""
     for mapping in procfs.Maps.of(os.getpid()).mappings:
         if mapping.permissions[1::2] == "ws":
             _make_private(mapping)
@@ -35,7 +36,7 @@ def detach() -> None:
             _put(write_end, *writers)
             numbers -= {reader, *writers}
     for number in numbers:
-        _put(_stand_in(number), number)
+        _put(_stand_in(number, os.O_RDWR if number in once_writable else _access(number)), number)
 
 
 def _access(number: int) -> int:
@@ -50,7 +51,7 @@ def _put(new: int, *numbers: int) -> None:
     os.close(new)
 
 
-def _stand_in(number: int) -> int:
+def _stand_in(number: int, access: int) -> int:
     status, target = os.fstat(number), procfs.descriptor_target(os.getpid(), number)
     if stat.S_ISSOCK(status.st_mode):
         ours, peer = socket.socketpair()
@@ -63,18 +64,18 @@ def _stand_in(number: int) -> int:
             return os.dup(poller.fileno())
     if stat.S_ISDIR(status.st_mode) or target in ("/dev/urandom", "/dev/random"):
         return os.dup(number)
-    if stat.S_ISREG(status.st_mode) and target.startswith("/") and _access(number) != os.O_WRONLY:
+    if stat.S_ISREG(status.st_mode) and target.startswith("/") and access != os.O_WRONLY:
         with contextlib.suppress(OSError):  # it can no longer be read, or has no position
-            return _own_file(number, status.st_size)
+            return _own_file(number, status.st_size, access)
     if stat.S_ISREG(status.st_mode) and target.startswith("/"):
         return linux.memory_file("discarded")
     return os.open(os.devnull, os.O_RDWR)
 
 
-def _own_file(number: int, size: int) -> int:
+def _own_file(number: int, size: int, access: int) -> int:
     position = os.lseek(number, 0, os.SEEK_CUR)
     own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
-    if _access(number) == os.O_RDWR and size <= _LARGEST_COPY:
+    if access == os.O_RDWR and size <= _LARGEST_COPY:
         original, own = own, linux.memory_file("copy")
         os.sendfile(own, original, 0, size)
         os.close(original)

@@ -13,6 +13,8 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import gc
+import io
 import os
 import pickle
 import random
@@ -25,7 +27,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -61,9 +63,11 @@ def serve(scene: Scene, connection: Connection) -> NoReturn:
     for thread in interpreter.python_threads():  # they are gone, and a fork hook such as IPython's would join one
         if thread.ident != threading.get_ident():
             interpreter.declare_ended(thread)
+    files = (each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed)
+    writable = {file.fileno() for file in files if file.writable()}  # the copy has them read-only
     while True:
         task, scratch, is_confined = connection.recv()
-        pid = _fork(scratch, is_confined, functools.partial(_do, task, scene, scratch))
+        pid = _fork(scratch, is_confined, functools.partial(_do, task, scene, scratch), writable)
         connection.send(pid)
         connection.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
@@ -80,7 +84,7 @@ def _answers_in(scratch: Path) -> Iterator[Any]:
             yield pickle.load(file)
 
 
-def _prepare(scratch: Path, is_confined: bool) -> None:
+def _prepare(scratch: Path, is_confined: bool, writable: Set[int]) -> None:
     """In the new process, while it has one thread. If any of this fails, the user's code is not reached."""
     try:
         os.setpgid(0, 0)
@@ -88,7 +92,7 @@ def _prepare(scratch: Path, is_confined: bool) -> None:
         faults.allow_exit()
         for signum in (*parking.FATAL, signal.SIGALRM):
             linux.libc.signal(signum, ctypes.c_void_p(signal.SIG_DFL))
-        detach()
+        detach(writable)
         output = os.open(scratch / _OUTPUT, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -113,9 +117,9 @@ def _no_input(*_: object) -> NoReturn:
     raise EOFError("a rerun has no keyboard")
 
 
-def _fork(scratch: Path, is_confined: bool, work: Callable[[], None]) -> int:
+def _fork(scratch: Path, is_confined: bool, work: Callable[[], None], writable: Set[int] = frozenset()) -> int:
     random_state = random.getstate()  # a fork hook seeds it anew
-    if pid := fork_with_threads(functools.partial(_prepare, scratch, is_confined)):
+    if pid := fork_with_threads(functools.partial(_prepare, scratch, is_confined, writable)):
         return pid
     try:
         random.setstate(random_state)
