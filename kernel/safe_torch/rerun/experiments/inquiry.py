@@ -5,6 +5,7 @@ than luck would give at the rate at which it failed there.
 """
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -145,9 +146,10 @@ class Inquiry:
                 self._failure.statements[0].text,
                 f"__import__('sys').modules[{operands.__name__!r}].observe",
             )
-            watching = Change("", Edit(text, f"{observe}({text!r}, globals() | locals(), {ANSWER})"))
+            watching = Change("", Edit(text, f"{ANSWER}(None); {observe}({text!r}, globals() | locals(), {ANSWER})"))
             program = programs.build(self._cell().code, text, watching, self.hang_seconds / 2 * self._failure.is_hang)
             seen = self._reruns.ask_kernel(program, self.left(self.longest_run))
+            seen = list(itertools.takewhile(bool, reversed(seen)))[::-1]
         self.findings.operands = list({each.text: each for each in seen}.values())
 
     def at_failure(self, level: int) -> Setup:

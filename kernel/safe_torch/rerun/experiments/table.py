@@ -78,9 +78,12 @@ def short(operand: Operand) -> str:
     return f"`{plain(operand.text, 50)}`"
 
 
-def _on_inputs(case: Case, name: str, forms: Mapping[Kind, str], operands: list[Operand]) -> Iterator[Change]:
-    """Each by itself, and then all at once. `{}` in the name stands for them."""
-    for group in [[each] for each in operands] + [operands] * (len(operands) > 1):
+def _on_inputs(
+    case: Case, name: str, forms: Mapping[Kind, str], operands: list[Operand], *suspect: Trait
+) -> Iterator[Change]:
+    """Each by itself, or each with such a trait, and then all at once. `{}` in the name stands for them."""
+    alone = [[each] for each in operands if each.traits & set(suspect) or not suspect or len(operands) == 1]
+    for group in alone + [operands] * (len(operands) > 1):
         new = {each.text: fill(forms[each.kind], each) for each in group}
         prelude = "import numpy as np" if any(forms[each.kind].startswith("np.") for each in group) else ""
         yield Change(name.format(listed([short(each) for each in group])), case.edit(new), prelude)
@@ -112,7 +115,8 @@ def inputs_copied(case: Case) -> Iterator[Change]:
     operands = case.having(forms)
     if any("misaligned" in each.traits for each in operands):  # `clone` itself crashes on such data
         forms["tensor"] = "{}.new_tensor({}.detach().numpy().copy())"
-    return _on_inputs(case, "a plain copy of {} (contiguous, aligned, writable)", forms, operands)
+    odd: tuple[Trait, ...] = ("read-only", "misaligned", "not contiguous", "mapped", "empty")
+    return _on_inputs(case, "a plain copy of {} (contiguous, aligned, writable)", forms, operands, *odd)
 
 
 def one_thread(case: Case) -> Iterator[Change]:
@@ -219,8 +223,8 @@ def tamer_values(case: Case) -> Iterator[Change]:
 
 
 def wider_numbers(case: Case) -> Iterator[Change]:
-    """Not where raw pointers are passed: the callee would go on reading the old type."""
-    if case.ran_in("libffi", "_ctypes", "cffi"):
+    """Not where raw pointers are passed: the callee would go on reading the old type. NaN would only be hidden."""
+    if case.ran_in("libffi", "_ctypes", "cffi") or any("not finite" in each.traits for each in case.operands):
         return
     for narrow, wide in (("float16", "bfloat16"), "float32"), (("float32",), "float64"):
         forms: dict[Kind, str] = {
