@@ -7,11 +7,14 @@ import os
 import queue
 import select
 import threading
+import time
 
+from safe_torch.base import secrets
 from safe_torch.supervisor.processes.spawning import Pipe
 
 _TAIL_CHARACTERS = 1 << 17
 _LONGEST_BLOCK = 12
+_GATHERING_SECONDS = 0.05
 
 
 class Tail:
@@ -60,7 +63,13 @@ class NativeOutput:
         return text
 
     def _copy_to_terminal(self) -> None:
+        """Gathered for a moment, so that a secret written in pieces is whole, and one just set has been heard of."""
         while True:
-            descriptor, data = self._for_terminal.get()
-            with contextlib.suppress(OSError):
-                os.write(descriptor, data)
+            pieces, deadline = [self._for_terminal.get()], time.monotonic() + _GATHERING_SECONDS
+            with contextlib.suppress(queue.Empty):
+                while (left := deadline - time.monotonic()) > 0:
+                    pieces.append(self._for_terminal.get(timeout=left))
+            for descriptor in (1, 2):
+                data = b"".join(piece for number, piece in pieces if number == descriptor)[-_TAIL_CHARACTERS:]
+                with contextlib.suppress(OSError):
+                    os.write(descriptor, os.fsencode(secrets.mask(os.fsdecode(data))) if data else b"")
