@@ -129,6 +129,11 @@ class Inquiry:
                 self._progress("writing a script for a fresh process")
                 if (found := fresh(scope)) and self._work_in(found):
                     break
+            # That a restart cures it can be said only if it keeps failing in the kernel.
+            if any(each.scope == "slice" and each.passes for each in findings.setups):
+                for setup in findings.setups:
+                    if setup.scope == "cell" and setup.alike == len(setup.controls) == 1:
+                        self._control_once(setup)
         except KeyboardInterrupt:
             findings.cut_short = "it was stopped"
         except OutOfTime:
@@ -193,7 +198,7 @@ class Inquiry:
         if (earlier := self.findings.results.get(change.name)) is None:
             return True
         if earlier.outcome.ending in ("timeout", "memory"):
-            return not self.findings.cures
+            return not self.findings.cures and earlier.outcome.seconds < self.longest_run
         is_wider = setup.scope not in FRESH and not change.edit
         return is_wider and earlier.outcome.is_failure and (earlier.setup.seconds < 1 or not self.findings.cures)
 
@@ -218,7 +223,9 @@ class Inquiry:
         """A changed run must end in half the time for which the control was still running."""
         is_control = change is UNCHANGED
         hang = self.hang_seconds / (1 if is_control else 2) if self._failure.is_hang else None
-        wanted = self.longest_run if is_control or hang else 5 * setup.seconds + 10
+        earlier = self.findings.results.get(change.name)
+        was_slow = earlier and earlier.outcome.ending == "timeout"  # to finish may take far longer than to crash
+        wanted = self.longest_run if is_control or hang or was_slow else 5 * setup.seconds + 10
         failing = next((each.text for each in self._failure.statements if each.text in setup.code.statements), "")
         allowed = self.left(wanted)
         outcome = setup.run(programs.build(setup.code, failing, change, hang), allowed, repeat)

@@ -46,7 +46,7 @@ class Operand:
     kind: Kind = ""
     type: str = ""
     rows: int | None = None
-    dimensions: int = 1
+    other_sizes: tuple[int, ...] = ()
     number: str = ""  # the type of its elements, such as "float32", if they are numbers
     traits: set[Trait] = field(default_factory=set)
     reader: str = ""  # of a lazy one: code in which `{}` stands for it
@@ -131,7 +131,7 @@ def _outline(text: str, value: Any) -> Operand:
     if operand.kind in TABLES:
         with contextlib.suppress(RuntimeError):  # a nested tensor has no shape
             shape = tuple(value.shape) if hasattr(value, "shape") else (len(value),)
-            operand.rows, operand.dimensions = shape[0] if shape else None, len(shape)
+            operand.rows, operand.other_sizes = shape[0] if shape else None, shape[1:]
             operand.traits = {"empty"} if 0 in shape else set()
         number = str(getattr(value, "dtype", "")).removeprefix("torch.")
         operand.number = number if re.fullmatch(r"(b?float|u?int|complex)\d+", number) else ""

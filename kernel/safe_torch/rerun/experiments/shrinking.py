@@ -88,7 +88,9 @@ def groups(statement: str, operands: list[Operand]) -> list[list[Operand]]:
             parts = {ast.unparse(each) for each in ast.walk(ast.parse(operand.text))}
             if not any(each.text in parts for each in group):
                 group.append(operand)
-    return [found[rows] for rows in sorted(found, reverse=True)]
+    # Weights must be as many as their table's columns. Cutting them would make a new bad input, and a new crash.
+    tied = {size for operand in operands for size in operand.other_sizes}
+    return [found[rows] for rows in sorted(found.keys() - tied, reverse=True)]
 
 
 def taking(group: list[Operand], rows: Rows) -> dict[str, str]:

@@ -4,14 +4,16 @@ import argparse
 import contextlib
 import math
 import os
+import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from IPython.core.error import UsageError
 from IPython.display import DisplayHandle
@@ -90,12 +92,21 @@ def _minutes(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of minutes, 0.1 or more")
 
 
-class _Progress(contextlib.AbstractContextManager["_Progress"]):
-    """One line that changes, and is gone at the end. As output, it also tells the supervisor that the cell is well."""
+class _Progress:
+    """One line that changes, and is gone at the end. As output, it also tells the supervisor that the cell is well.
+
+    Stop takes effect at the next tick. At any other moment it could lose track of a rerun that had just started.
+    """
 
     def __init__(self) -> None:
         self._started, self._shown_at = time.monotonic(), -math.inf
         self._doing, self._display = "", DisplayHandle()
+        self._is_stopped, self._on_main_thread = False, threading.current_thread() is threading.main_thread()
+
+    def __enter__(self) -> Self:
+        if self._on_main_thread:
+            self._handler = signal.signal(signal.SIGINT, lambda *_: setattr(self, "_is_stopped", True))
+        return self
 
     def left_of(self, minutes: float) -> float:
         return self._started + 60 * minutes - _SPARE_SECONDS - time.monotonic()
@@ -105,6 +116,8 @@ class _Progress(contextlib.AbstractContextManager["_Progress"]):
         self.tick()
 
     def tick(self) -> None:
+        if self._is_stopped:
+            raise KeyboardInterrupt
         if (now := time.monotonic()) > self._shown_at + 0.5:
             show = self._display.display if self._shown_at < 0 else self._display.update
             line = f"[{duration_in_words(now - self._started)}] {self._doing}. Stop ends the search.\n"
@@ -112,6 +125,8 @@ class _Progress(contextlib.AbstractContextManager["_Progress"]):
             self._shown_at = now
 
     def __exit__(self, *_: object) -> None:
+        if self._on_main_thread:
+            signal.signal(signal.SIGINT, self._handler)
         if self._shown_at > 0:
             self._display.update({"text/plain": ""}, raw=True)
 
