@@ -46,3 +46,8 @@ def test_features_and_labels_shrink_together_and_a_sliced_variable_not_at_all():
     operands = [Operand(text, "array", rows=rows) for text, rows in sizes.items()]
     groups = shrinking.groups("fit(X, y.ravel(), page[a:b])", operands)
     assert [sorted(each.text for each in group) for group in groups] == [["X", "y"], ["page[a:b]"]]
+
+
+def test_what_must_match_a_tables_columns_does_not_shrink():
+    operands = [Operand("x", "array", rows=8, other_sizes=(64,)), Operand("mean", "array", rows=64)]
+    assert shrinking.groups("normalise(x, mean)", operands) == [operands[:1]]

@@ -135,9 +135,14 @@ def _fork(scratch: Path, is_confined: bool, work: Callable[[], None], writable: 
 
 def _execute(program: Program, scope: dict[str, Any], seed: int) -> None:
     # Forks have one layout of memory. A change that passes only by its luck there must not pass every time.
-    sizes = random.Random(seed)
-    _ballast = [bytearray(sizes.randrange(1 << power)) for power in range(5, 22)] if seed else []
+    _kept = ballast(seed) if seed else []
     programs.execute(program, scope)
+
+
+def ballast(seed: int) -> list[bytearray]:
+    """Blocks of all sizes."""
+    sizes = random.Random(seed)
+    return [bytearray(sizes.randrange(1 << power)) for power in range(5, 22)]
 
 
 def _execute_at(level: int, program: Program, seed: int, scene: Scene, *_: object) -> None:

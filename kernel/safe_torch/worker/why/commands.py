@@ -133,20 +133,13 @@ class _Progress:
 
 @contextlib.contextmanager
 def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Iterator[tuple[Failure, Reruns]]:
-    with (
-        _copy_of_last_failure(services) as copy,
-        tempfile.TemporaryDirectory(prefix="safe-torch-rerun-", ignore_cleanup_errors=True) as folder,
-    ):
+    with contextlib.ExitStack() as stack:
+        copy, found = _last_failure(services, stack)
         if not is_unconfined and (obstacle := confinement.obstacle()):
             raise Cannot(
                 f"a rerun could change your files or use the network, since {obstacle}. Add --unconfined to run anyway"
             )
-        try:
-            found = copy.connection.recv() if copy.connection.poll(_READING_SECONDS) else None
-        except EOFError:
-            found = None
-        if not isinstance(found, Failure):
-            raise Cannot(found or "the failed process is too damaged to be read")
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="safe-torch-", ignore_cleanup_errors=True))
         settings, supervisor = services.settings, os.getppid()
         groups = memory.cgroups(Path(settings.proc_self))
         limits = find_limits(settings.memory_limit, groups, lambda: [supervisor, *procfs.descendants(supervisor)])
@@ -156,25 +149,36 @@ def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Ite
         )
 
 
-def _copy_of_last_failure(services: Services) -> ThrowawayCopy:
-    """The failed process's. The kernel's own stands in if that was not kept, or if Stop has ended a later cell."""
+def _last_failure(services: Services, stack: contextlib.ExitStack) -> tuple[ThrowawayCopy, Failure]:
+    """From a copy of the failed process. The kernel's own stands in if that is of no use, or if Stop came later."""
     stopped, copy = _stopped_cell(services.shell), None
     try:
-        copy = services.copies.start("failure", _serve, None)
+        copy = stack.enter_context(services.copies.start("failure", _serve, None))
         incident = copy.incident
     except NoCopy as reason:
         incident = reason.incident
         if incident is None and stopped is None:
             raise Cannot(str(reason).rstrip(".")) from None
     is_stop = stopped is not None and stopped > ((incident and incident.cell) or 0)
-    if copy and not is_stop:
-        return copy
-    if copy:
-        copy.close()
+    if copy and not is_stop and (found := _failure_in(copy)):
+        return copy, found
     try:
-        return services.copies.start("latest", _serve, None if is_stop else incident)
+        copy = stack.enter_context(services.copies.start("latest", _serve, None if is_stop else incident))
     except NoCopy as reason:
         raise Cannot(str(reason).rstrip(".")) from None
+    if found := _failure_in(copy):
+        return copy, found
+    raise Cannot("the copy of the kernel does not answer")
+
+
+def _failure_in(copy: ThrowawayCopy) -> Failure | None:
+    try:
+        found = copy.connection.recv() if copy.connection.poll(_READING_SECONDS) else None
+    except (EOFError, ConnectionError):
+        return None
+    if isinstance(found, str):
+        raise Cannot(found)
+    return found
 
 
 def _stopped_cell(shell: Any) -> int | None:
@@ -203,5 +207,6 @@ def _serve(scene: Scene, connection: Connection, report: Incident | None) -> Non
     except Cannot as reason:
         connection.send(str(reason))
     else:
+        reruns.ballast(1)  # if the heap is broken, the copy had better die of it now
         connection.send(read.failure)
         reruns.serve(read, connection)
