@@ -80,13 +80,16 @@ def test_other_threads_do_not_run_after_a_crash(victim):
         assert victim.saved_reports()[-1]["is_kept"] and not (victim.folder / "ran").exists()
 
 
-def test_a_forced_stop_in_native_code_that_holds_the_gil(victim):
-    cell = victim.wait_for_text(victim.send("work(lambda: (print('go', flush=True), sum(range(10**13))))"), "go")
-    worker = max(victim.process.children(), key=lambda process: process.num_threads())
+def test_with_no_time_to_unwind_the_copy_gives_the_line_and_the_item(open_notebook):
+    """Of a forced stop in native code that holds the GIL, which leaves no dump either."""
+    nb = open_notebook(unwind_seconds=0.001)
+    assert "Cell In[1], line 2" in nb.crash("x = 1").report
+    worker = nb.worker()
+    cell = nb.wait_for_text(nb.send("for power in [13]:\n    print('go', flush=True); sum(range(10**power))"), "go")
     used = worker.cpu_times().user
     assert eventually(lambda: worker.cpu_times().user > used + 0.02)
-    victim.manager.interrupt_kernel()
-    victim.wait_for_text(cell, "Press Stop again")
-    victim.manager.interrupt_kernel()
-    assert victim.wait(cell).ename == "ForcedStop" and "In work: item = 'b'" in cell.report
-    assert victim.saved_reports()[-1]["is_kept"]
+    nb.manager.interrupt_kernel()
+    nb.wait_for_text(cell, "Press Stop again")
+    nb.manager.interrupt_kernel()
+    assert nb.wait(cell).ename == "ForcedStop" and nb.saved_reports()[-1]["is_kept"]
+    assert "Cell In[3], line 2" in cell.report and "power = 13" in cell.report

@@ -63,19 +63,6 @@ def test_the_unwinder_fails(open_notebook, tmp_path, body, expected):
     assert eventually(lambda: len(nb.family()) == 3)
 
 
-def test_with_no_time_to_unwind_pythons_own_stack_gives_the_line(open_notebook):
-    nb = open_notebook(unwind_seconds=0.001)
-    assert "Cell In[1], line 2" in nb.crash("x = 1").report
-    cell = nb.wait_for_text(nb.send("print('go', flush=True)\nsum(range(10**13))"), "go")
-    worker = max(nb.process.children(), key=lambda process: process.num_threads())
-    used = worker.cpu_times().user
-    assert eventually(lambda: worker.cpu_times().user > used + 0.02)
-    nb.manager.interrupt_kernel()
-    nb.wait_for_text(cell, "Press Stop again")
-    nb.manager.interrupt_kernel()
-    assert nb.wait(cell).ename == "ForcedStop" and "Cell In[2], line 2" in cell.report
-
-
 def test_where_signal_masks_are_hidden_a_crash_is_not_parked(open_notebook, tmp_path):
     nb = open_notebook(env=hiding_signal_masks(tmp_path))
     nb.ok("x = 1")
