@@ -45,9 +45,6 @@ def _remember(_: Any) -> Timers:
     return Timers(time.monotonic(), {kind: signal.getitimer(kind) for kind in kinds}, posix)
 
 
-remaining = Timers.remaining
-
-
 def _set_again(_: Any, timers: Timers, context: RestoreContext) -> None:
     settings, lost = timers.remaining()
     context.afterwards += [functools.partial(signal.setitimer, kind, *setting) for kind, setting in settings.items()]
