@@ -21,8 +21,9 @@ from diagnosis.examples import (
     tensor,
     with_history,
 )
-from safe_torch.base.incident import Child
+from safe_torch.base.incident import Child, State
 from safe_torch.diagnosis import diagnose, is_heap_corruption, next_steps
+from safe_torch.report import full, text
 
 
 def rules(*arguments):
@@ -135,6 +136,7 @@ def steps(failure, **fields):
 def test_why_is_offered_where_there_is_a_copy_and_no_certain_cause():
     thrown = abort(said="terminate called after throwing an instance of 'std::logic_error'")
     assert all("%safe why" in steps(failure, is_kept=True) for failure in (segfault(), abort(), thrown))
+    assert "%safe why" in steps(segfault(), state=State("restored")) and not steps(segfault(), state=State("lost"))
     assert not steps(segfault(region="stack_guard"), is_kept=True)
     assert not steps(segfault()) + steps(segfault(), is_kept=True, child=Child())
 
@@ -143,6 +145,12 @@ def test_a_crash_in_a_loop_is_shown_how_to_isolate_its_function():
     assert "`safe_torch.isolated(train)(...)`" in steps(segfault(), in_loop=True, looped_function="train")
     assert "put its body in a function" in steps(segfault(), in_loop=True)
     assert not steps(segfault(), in_loop=True, looped_function="train", activity="call")
+
+
+def test_a_bug_report_has_no_next_steps():
+    failure = segfault(is_kept=True, in_loop=True, state=State("restored"))
+    assert "isolated" in " ".join(text.render(failure))
+    assert "State:" in (pasted := full.as_markdown(failure, "")) and not re.search("Next:|isolated|comes back", pasted)
 
 
 def test_a_timeout_is_explained_without_a_stop_button_or_a_magic():

@@ -11,7 +11,9 @@ def next_steps(incident: Incident) -> list[str]:
     if incident.child or incident.activity in ("", "call"):
         return []
     steps = []
-    if incident.is_kept and not has_certain_cause(incident):
+    # With no copy of the failed process, it runs the cell again from a snapshot.
+    has_snapshot = incident.activity == "cell" and incident.state is not None and incident.state.outcome != "lost"
+    if (incident.is_kept or has_snapshot) and not has_certain_cause(incident):
         steps.append("`%safe why` looks for the cause by experiment.")
     if incident.in_loop and incident.kind in _ENDS_A_LOOP:
         name = plain(incident.looped_function, 80)

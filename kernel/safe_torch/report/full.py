@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Iterator
 
 from safe_torch.base.incident import Frame, Incident, Thread
 from safe_torch.base.secrets import mask_fields
@@ -70,8 +71,7 @@ def as_html(incident: Incident, saved: str) -> str:
 def as_markdown(incident: Incident, home: str) -> str:
     """A bug report to paste into a tracker."""
     incident = mask_fields(incident)  # it may have been saved before a secret in it was known
-    incident.is_kept = incident.in_loop = False  # whoever reads it has no kernel to take the next steps in
-    summary = [plain(line) for line in text.render(incident)]
+    summary = [plain(line) for line in _without_next_steps(text.render(incident))]
     stacks = [(parts.thread_title(thread), _stack(thread, False)) for thread in incident.threads if thread.culprit]
     title = f"{parts.ERROR_NAMES[incident.kind]}: {parts.headline(incident)}"
     blocks = [f"### {_inline(title)}", _fenced(summary)]
@@ -81,6 +81,15 @@ def as_markdown(incident: Incident, home: str) -> str:
     return (
         re.sub(rf"(?<![\w/.-]){re.escape(home.rstrip('/'))}(?![\w.-])", "~", document) if home.strip("/") else document
     )
+
+
+def _without_next_steps(lines: list[str]) -> Iterator[str]:
+    """Whoever reads a bug report has no kernel to take them in."""
+    is_step = False
+    for line in lines:
+        is_step = is_step if isinstance(line, text.Continuation) else plain(line).startswith("Next:")
+        if not is_step:
+            yield line
 
 
 def _inline(words: str) -> str:
