@@ -276,7 +276,8 @@ def test_what_is_known_by_identity_still_is(tmp_path):
 
 def test_what_cannot_be_pickled_costs_only_itself_and_is_named(tmp_path):
     source = """
-        import ctypes, functools, socket, sqlite3
+        import atexit, ctypes, functools, os, socket, sqlite3
+        atexit.register(os.remove, 'lock'); lock = os.open('lock', os.O_CREAT)
         class Store:
             _shared = None
             size = 3
@@ -302,7 +303,8 @@ def test_what_cannot_be_pickled_costs_only_itself_and_is_named(tmp_path):
     """
     write(tmp_path, {"mine.py": source})
     with Move("import sys; sys.path.append('.'); import mine; store = mine.store", tmp_path) as move:
-        state, cache = move.lost_otherwise
+        state, at_exit, cache = move.lost_otherwise
+        assert "atexit.register()" in at_exit and "mine.lock" in state
         assert all(f"mine.{name}" in state for name in ("Store._shared", "handle", "rows", "table", "unloadable"))
         assert cache.startswith("the results that connection had cached") and not move.lost
         assert move.value("store is mine.store, store.size, list(mine.table)") == (True, 3, ["first", "last"])

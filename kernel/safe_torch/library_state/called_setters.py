@@ -19,7 +19,15 @@ from typing import Any, Literal, NamedTuple
 
 from safe_torch.library_state.code import parsed, statements_in
 from safe_torch.library_state.shapes import Form, is_native_function, shape_of
-from safe_torch.variables.origins import file_of, globals_of, has_native_code, is_standard, is_the_kernels, library_of
+from safe_torch.variables.origins import (
+    file_of,
+    globals_of,
+    has_native_code,
+    is_installed,
+    is_standard,
+    is_the_kernels,
+    library_of,
+)
 from safe_torch.variables.reasons import CannotMove
 
 _SETS_SOMETHING = re.compile(
@@ -224,7 +232,15 @@ def _setter_in(statement: ast.stmt, names: _Names) -> Setter | None:
             return None
     if module is None or name not in globals_of(sys.modules.get(module)) or (module, name) in _CARRIED_AS_SETTINGS:
         return None
+    if module == "atexit" and not (call.args and _is_a_librarys_function(call.args[0], names)):
+        return None  # The user's own handlers are known from Python's list of them.
     return SetterCall(module, name, _passing_in(call)) if _SETS_SOMETHING.search(name) else None
+
+
+def _is_a_librarys_function(expression: ast.expr, names: _Names) -> bool:
+    function = names.value_of(expression)
+    is_function = type(function) in (types.FunctionType, types.BuiltinFunctionType)
+    return is_function and function.__module__ != "__main__" and is_installed(str(function.__module__))
 
 
 def _passing_in(call: ast.Call) -> Literal["whole", "spread"] | tuple[str, ...]:

@@ -32,6 +32,7 @@ from safe_torch.variables.reasons import CannotMove
 
 _LOOKED_AT = 10_000  # references, in the search for addresses
 _CONTAINERS = (dict, list, tuple, set, frozenset, types.FunctionType, types.CellType, types.SimpleNamespace)
+_GIVES_A_DESCRIPTOR = frozenset({"dup", "fileno", "memfd_create", "mkstemp", "open", "pipe"})
 _NOT_SURVEYED = ("__annotations__", "__annotate__")
 
 # Given the dotted name of the global under way, and a value: why that cannot be pickled, if so.
@@ -81,10 +82,11 @@ class UserGlobals:
             is_atom = type(value) in ATOMS and not (type(value) is int and is_address(value))
             if is_a_process_id(change) and value == self._old_pid:
                 change.value = CallOnLoad(os.getpid)
-            if is_atom or value is Gone or self._plan.counterpart_of(value) is not None:
+            reason = "it is a descriptor of the old process" if _is_a_descriptor(change) else ""
+            if not reason and (is_atom or value is Gone or self._plan.counterpart_of(value) is not None):
                 simple.append(change)
                 continue
-            if reason := self._obstacle_to(_place_of(change), value):
+            if reason := reason or self._obstacle_to(_place_of(change), value):
                 change.value = self._substitute_global(change, reason)
                 lost.append(change.slot)
             if change.value is not Gone:
@@ -171,6 +173,16 @@ class UserGlobals:
 
 def _place_of(change: Change) -> str:
     return f"{change.module}.{change.slot}"
+
+
+def _is_a_descriptor(change: Change) -> bool:
+    """As in `log = os.open(...)`. In the new process that number would lead to some other file."""
+    if type(change.value) is not int or not 2 < change.value < 1 << 20:
+        return False
+    if not os.path.lexists(f"/proc/self/fd/{change.value}"):
+        return False
+    values = (getattr(statement, "value", None) for statement in _statements_about(change.module, (change.slot,)))
+    return any(isinstance(it, ast.Call) and getattr(it.func, "attr", "") in _GIVES_A_DESCRIPTOR for it in values)
 
 
 def _assigns_both(function: types.CodeType, flag: str, others: list[str]) -> bool:

@@ -7,6 +7,6 @@ from safe_torch.library_state.native_state import libraries, process, pytorch
 
 # Their native state is known, so what the cells called in them need not be looked at.
 LIBRARIES_WITH_SETTINGS = frozenset(
-    {"atexit", "builtins", "jax", "locale", "numpy", "random", "resource", "signal", "sqlite3", "torch"}
+    {"builtins", "jax", "locale", "numpy", "random", "resource", "signal", "sqlite3", "torch"}
 )
 SETTINGS = (*process.SETTINGS, *pytorch.SETTINGS, *libraries.SETTINGS)
