@@ -79,6 +79,10 @@ def test_a_loop_that_is_fetching_an_item_is_not_spoken_of():
     assert progress_at("def items():\n    here()\n    yield 1\nn = 7\nfor n in items(): pass").counters == []
 
 
+def test_any_and_comprehensions_are_no_loops():
+    assert not bytecode.loops_of(compile("any(x for x in y); all(x for x in y); [x for x in y]", "", "exec"))
+
+
 def codes_in(code):
     yield code
     for constant in code.co_consts:

@@ -66,12 +66,19 @@ def loops_of(code: CodeType) -> tuple[Loop, ...]:
             ends[each.argval] = each.offset
             if before.opname in _ADDS_TO_A_COMPREHENSION:
                 comprehensions.add(each.argval)
-    return tuple(_loop(code, top, ends[top]) for top in sorted(ends.keys() - comprehensions))
+    tops = (top for top in sorted(ends.keys() - comprehensions) if not _is_inlined_builtin(code, top))
+    return tuple(_loop(code, top, ends[top]) for top in tops)
+
+
+def _is_inlined_builtin(code: CodeType, top: int) -> bool:
+    """From 3.14 on, `any` and `all` of a generator expression are loops in their caller."""
+    return [each.opname for each in itertools.islice(instructions_from(code, top), 2)] == ["FOR_ITER", "TO_BOOL"]
 
 
 def _loop(code: CodeType, top: int, end: int) -> Loop:
     rest = instructions_from(code, top)
-    opening, names, body = next(rest), list[str](), top
+    opening, names = next(rest), list[str]()
+    body = opening.offset + 2
     for each, following in itertools.pairwise(rest) if opening.opname == "FOR_ITER" else ():
         if not each.opname.startswith(("STORE_", "UNPACK_")):
             break

@@ -51,7 +51,7 @@ def read(frames: list[FrameType], loop_top: int | None, called_checkpoint: bool)
             if position := _position(iterator, loop.names) or _position_by_variable(frame, loop.names):
                 passes.append((position, stage))
             else:
-                item = f"the item in `{', '.join(loop.names)}`"
+                item = f"the item in `{', '.join(loop.names)}`" if loop.names else "the latest item"
                 unnumbered = f"The pass with {_advice(Position(item, 'the next item'), stage)}"
     counters = [_PREFIXES[stage] + position.this for position, stage in passes[:_MOST_COUNTERS]]
     sentences = [f"{position.this} {stage}." for position, stage in passes[:-1]] + [
