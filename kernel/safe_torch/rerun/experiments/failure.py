@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import FrameType, MappingProxyType
 from typing import Any
 
@@ -188,9 +189,14 @@ def _cell_frames(stack: Sequence[FrameType], namespace: dict[str, Any]) -> list[
 
 
 def _is_users(frame: FrameType, namespace: dict[str, Any]) -> bool:
-    file = frame.f_code.co_filename
-    is_kernel = frame.f_globals.get("__name__") == "__main__"  # the module that the notebook's took the place of
-    return frame.f_globals is namespace or (is_users_code(frame) and os.path.isfile(file) and not is_kernel)
+    if frame.f_globals is namespace:
+        return True
+    file, module = Path(frame.f_code.co_filename), str(frame.f_globals.get("__name__"))
+    if module == "__main__" or not (is_users_code(frame) and os.path.isfile(file)):  # the kernel has a `__main__` too
+        return False
+    # `pip install --target` puts packages in a folder of any name, beside their records.
+    depth = module.count(".") + (file.name == "__init__.py")
+    return not any(any(folder.glob("*.dist-info")) for folder in file.parents[depth : depth + 1])
 
 
 def _source_of(frame: FrameType) -> str:

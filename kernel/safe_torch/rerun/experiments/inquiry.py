@@ -288,6 +288,11 @@ class Inquiry:
         if (shrunk := self.shrink(setup, self.left() / 3)) and len(shrunk.rows) <= _FEW_ROWS:
             self._leave_out(shrunk, setup)
             return
+        if shrunk and len(shrunk.rows.runs) > 1:  # the search may have stopped short of a few
+            self._leave_out(shrunk, setup)
+            if shrunk.others == "pass":
+                return
+            shrunk.others = ""
         # No few rows are to blame, so it may be their number.
         groups = shrinking.groups(self._failure.statements[0].text, self.findings.operands)
         for group in [shrunk.group] if shrunk else groups[:1]:
