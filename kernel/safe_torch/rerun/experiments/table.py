@@ -116,7 +116,7 @@ def inputs_copied(case: Case) -> Iterator[Change]:
     if any("misaligned" in each.traits for each in operands):  # `clone` itself crashes on such data
         forms["tensor"] = "{}.new_tensor({}.detach().numpy().copy())"
     odd: tuple[Trait, ...] = ("read-only", "misaligned", "not contiguous", "mapped", "empty")
-    return _on_inputs(case, "a plain copy of {} (contiguous, aligned, writable)", forms, operands, *odd)
+    return _on_inputs(case, "a plain copy of {} (contiguous, aligned, writable, in one chunk)", forms, operands, *odd)
 
 
 def one_thread(case: Case) -> Iterator[Change]:
