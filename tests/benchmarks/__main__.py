@@ -6,6 +6,8 @@ PYTHONPATH=tests python -m benchmarks [GROUP ...]
 import argparse
 import os
 import platform
+import sys
+import time
 from importlib.metadata import version
 
 from benchmarks import footprint, healthy, isolated, large, long_cell, notebook, recovery, saving, threads
@@ -24,5 +26,7 @@ print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_ve
 print(f"ipykernel {version('ipykernel')}, torch {version('torch')}\n")
 print("| Measure | Baseline | Safe Torch | Ratio | Goal |\n|---|---|---|---|---|")
 for group in chosen:
+    started = time.monotonic()
     for row in GROUPS[group].rows():
         print(row, flush=True)
+    print(f"({group} took {time.monotonic() - started:.0f} s)", file=sys.stderr)

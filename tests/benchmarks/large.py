@@ -1,6 +1,7 @@
 """What grows with the data: copy-on-write, and a move. Needs about 13 GiB of free memory."""
 
 import re
+import time
 
 import psutil
 
@@ -13,9 +14,35 @@ def tensors(gibibytes):
     return f"import torch; tensors = [torch.ones({int(gibibytes * GIB) // 4 // 16}) for _ in range(16)]"
 
 
-def rewriting(name, gibibytes):
-    with kernel(name, tensors(gibibytes)) as nb:
-        return medians([nb], lambda nb: timed(run, nb, REWRITE), 1, pause=2)[0]
+def arrays(gibibytes):
+    return f"import numpy; tensors = [numpy.ones({int(gibibytes * GIB) // 8 // 16}) for _ in range(16)]"
+
+
+def copying(data, copy):
+    """The least that keeping the old values can cost: fresh memory, filled once."""
+    with kernel(KERNELS[0], data) as nb:
+        return after_a_pause(nb, f"copies = [each.{copy}() for each in tensors]")
+
+
+def first_pass(data):
+    """Its seconds, the milliseconds that the snapshot before it took, and the GiB that only that snapshot then has."""
+    with kernel(KERNELS[1], data) as nb:
+        fork = float(re.search(r"took (\d+) ms", nb.ok("%safe status").shown)[1])
+        worker = nb.worker()
+        time.sleep(2)
+        snapshots = [each for each in nb.processes() if each.name() == "snapshot"]
+        started, cell = time.perf_counter(), nb.send(f"{REWRITE}\ninput()")
+        nb.wait_until(lambda: cell.prompt is not None, 600)
+        seconds = time.perf_counter() - started
+        extra = sum(each.memory_full_info().pss for each in (worker, *snapshots)) - worker.memory_info().rss
+        nb.client.input("")
+        nb.wait(cell)
+    return seconds, fork, extra / GIB
+
+
+def after_a_pause(nb, code):
+    time.sleep(2)
+    return timed(run, nb, code)
 
 
 def rewriting_again(name):
@@ -46,15 +73,12 @@ def rows():
         if psutil.virtual_memory().available < 3.2 * size * GIB:
             yield f"| {size} GiB: skipped, too little free memory | | | | |"
             continue
-        yield ratio_row(f"A first in-place pass over {size} GiB", *(rewriting(name, size) for name in KERNELS))
-        with kernel(KERNELS[1], tensors(size)) as nb:
-            fork = float(re.search(r"took (\d+) ms", nb.ok("%safe status").shown)[1])
-            yield plain_row(f"Taking a snapshot of {size} GiB", fork, "ms")
-            snapshot = nb.snapshot()
-            cell = nb.send(f"{REWRITE}\ninput()")
-            nb.wait_until(lambda cell=cell: cell.prompt is not None, 600)
-            yield plain_row(f"Extra memory while rewriting {size} GiB", snapshot.memory_full_info().uss / GIB, "GiB")
-            nb.client.input("")
-            nb.wait(cell)
-        moves = medians((with_dill, with_refresh), lambda way, size=size: way(size), 5 if size < 1 else 1)
+        copy, (seconds, fork, extra) = copying(tensors(size), "clone"), first_pass(tensors(size))
+        yield ratio_row(f"A first in-place pass over {size} GiB of tensors, against a copy", copy, seconds, 1.5)
+        if size < 1:  # numpy asks for huge pages, which makes its copy cheaper
+            copy, seconds = copying(arrays(size), "copy"), first_pass(arrays(size))[0]
+            yield ratio_row(f"A first in-place pass over {size} GiB of arrays, against a copy", copy, seconds, 1.5)
+        yield plain_row(f"Taking a snapshot of {size} GiB", fork, "ms")
+        yield plain_row(f"Extra memory while rewriting {size} GiB", extra, "GiB")
+        moves = medians((with_dill, with_refresh), lambda way, size=size: way(size), 3 if size < 1 else 1)
         yield ratio_row(f"Moving {size} GiB, against dill", *moves, 1)

@@ -7,6 +7,7 @@ from benchmarks.large import REWRITE, tensors
 from benchmarks.measuring import KERNELS, kernel, plain_row, ratio_row
 
 SECONDS, GIBIBYTES = 240, 1
+STOCK_SECONDS = 40  # it takes no checkpoints, so one stretch of its loop is like another
 # The machine's own speed drifts by more than 2% in minutes, so each kernel is also measured against its own usual pass.
 LOOP = f"""
 import os, statistics, time
@@ -23,14 +24,14 @@ usual = statistics.median(passes)
 RESULTS = "statistics.mean(passes), sum(t - usual for t in passes[1:] if t > 3 * usual), [*checkpoints.values()]"
 
 
-def measure(name, **settings):
-    with kernel(name, tensors(GIBIBYTES), f"SECONDS = {SECONDS}", LOOP, **settings) as nb:
+def measure(name, seconds):
+    with kernel(name, tensors(GIBIBYTES), f"SECONDS = {seconds}", LOOP) as nb:
         mean, lost, times = ast.literal_eval(nb.value(RESULTS))
-        return mean, 100 * lost / SECONDS, times
+        return mean, 100 * lost / seconds, times
 
 
 def rows():
-    (stock, stock_lost, _), (ours, lost, times) = map(measure, KERNELS)
+    (stock, stock_lost, _), (ours, lost, times) = map(measure, KERNELS, (STOCK_SECONDS, SECONDS))
     assert times, "no checkpoint was taken, so there is nothing to measure"
     gaps = [later - earlier for earlier, later in itertools.pairwise([0, *times, SECONDS])]
     yield ratio_row(f"A {SECONDS // 60} min loop that rewrites {GIBIBYTES} GiB, each pass", stock, ours)

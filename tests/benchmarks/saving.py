@@ -4,6 +4,7 @@ SAVED_GIB sets the size, which is 4 by default and needs three times as much fre
 """
 
 import os
+import statistics
 
 import psutil
 
@@ -43,6 +44,7 @@ def move_small_variables(name, value):
             nb.ok("import dill; dill.load_module('session.pkl')", 600)
 
         move = with_dill if name == KERNELS[0] else lambda: nb.ok("%safe refresh", 600)
+        nb.ask("kernel_info_request")  # answered once the last cell's snapshot has been taken
         return timed(lambda: (move(), nb.ok("v99999")))
 
 
@@ -56,9 +58,11 @@ def large_rows(size):
     if psutil.virtual_memory().available < 3 * size * GIB:
         yield f"| Saving {size:g} GiB: skipped, too little free memory | | | | |"
         return
-    rounds = [{way: save_and_load(way, size) for way in WAYS} for _ in range(3)]
+    samples = {way: [] for way in WAYS}
+    for way in ("dill", *("torch", "ours") * 3):  # dill is slow, and there is no goal against it
+        samples[way].append(save_and_load(way, size))
     for index, doing in enumerate(("Saving", "Loading")):
-        seconds = {way: sorted(each[way][index] for each in rounds)[1] for way in WAYS}
+        seconds = {way: statistics.median(each[index] for each in samples[way]) for way in WAYS}
         yield ratio_row(f"{doing} {size:g} GiB of tensors, against torch", seconds["torch"], seconds["ours"], 1.3)
         yield ratio_row(f"{doing} {size:g} GiB of tensors, against dill", seconds["dill"], seconds["ours"])
 
