@@ -76,7 +76,7 @@ class Sent(Tagged, frozen=True):
 
 
 class MoveFinished(Tagged, frozen=True):
-    moved: list[str]
+    variables: int  # how many arrived
     lost: dict[str, str]
     lost_otherwise: list[str]
     notes: list[str]

@@ -95,7 +95,6 @@ class Move:
         self.workers.order_start(worker, awaits_move=True)
         copy = await self.store.copy_of(snapshot)
         try:
-            await worker.connect(4 * self.timeout)
             sending, receiving = descriptor_pair()
             stream = procfs.descriptor_target(os.getpid(), sending)
             files = None if old else snapshot.files_at_exit
@@ -103,6 +102,7 @@ class Move:
             copy.hand_over(Send(list(skipped.items()), self.fetcher.found, files, is_current=is_current), sending)
             worker.process.send(Receive(), [each for each in (receiving, self.fetcher.file) if each is not None])
             os.close(receiving)
+            await worker.connect(4 * self.timeout)  # the sender gets ready meanwhile
             sender, receiver = End(copy, "pickling it"), End(worker.process, "loading it")
 
             def meanwhile() -> None:
@@ -144,7 +144,7 @@ class Move:
 
 
 def _describe(state: State, sent: Sent, finished: MoveFinished, children: list[str]) -> None:
-    state.outcome, state.variables = "carried", len(finished.moved)
+    state.outcome, state.variables = "carried", finished.variables
     state.notes += sent.notes + finished.notes
     state.notes += [f"Not moved: {phrase}." for phrase in finished.lost_otherwise]
     names = list(finished.lost)

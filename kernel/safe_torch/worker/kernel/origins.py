@@ -19,15 +19,18 @@ class Origins:
 
     def note_cell(self) -> None:
         self.pid = os.getpid()
-        before, cell = self._identities, self._shell.execution_count - 1
+        identities, cell = self._identities, self._shell.execution_count - 1
         namespace = namespace_without_history(self._shell)
-        self._identities = dict(zip(namespace, map(id, namespace.values()), strict=True))
         for name, value in namespace.items():
-            if before.get(name) != id(value):
+            if identities.get(name) != id(value):
+                identities[name] = id(value)
                 if isinstance(name, str):
                     self.cells[name] = cell
                 if issubclass(type(value), type):
                     class_identity.mark(value)  # before the snapshot, whose instances may come back here
+        if len(identities) > len(namespace):
+            for name in identities.keys() - namespace.keys():
+                identities.pop(name, None)
 
     def cells_now(self) -> dict[str, int]:
         """With what the running cell has bound so far."""

@@ -113,8 +113,7 @@ def receive(link: LinkToSupervisor, shell: Any, origins: Origins) -> None:
     arrival.finish()
     for file in fetched_file:
         os.close(file)
-    moved = list(map(variable_name, arrival.moved))
-    link.send(moves.MoveFinished(moved, arrival.lost, arrival.lost_otherwise, arrival.notes))
+    link.send(moves.MoveFinished(len(arrival.moved), arrival.lost, arrival.lost_otherwise, arrival.notes))
 
 
 def leave(shell: Any, order: moves.Leave) -> NoReturn:
