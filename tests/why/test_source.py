@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from safe_torch.rerun.experiments import programs, statements
-from safe_torch.rerun.experiments.programs import Change, Code
+from safe_torch.rerun.experiments.programs import Code, Variation
 from safe_torch.rerun.experiments.statements import Edit
 from safe_torch.rerun.repro import history
 
@@ -41,7 +41,7 @@ def test_the_statement_at_a_place_is_found(line, column, text):
 def test_an_edit_changes_its_own_statement_and_only_the_heading_of_a_loop():
     code = Code("def f(x):\n    for y in x:\n        seen.append((y, len(x)))\n    seen.append(x)\nf([1, 2])")
     loop, scope = "for y in x:\n    pass", {"seen": []}
-    program = programs.build(code, loop, Change("", Edit(loop, "extra = [0]", {"x": "extra + x"})), None)
+    program = programs.build(code, loop, Variation("", Edit(loop, "extra = [0]", {"x": "extra + x"})), None)
     timerless = [line.replace("__import__('signal').setitimer", "max") for line in program.text.splitlines()[1:-1]]
     exec("\n".join(timerless), scope)
     assert scope["seen"] == [(0, 2), (1, 2), (2, 2), [1, 2]]

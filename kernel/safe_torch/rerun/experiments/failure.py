@@ -41,7 +41,7 @@ class Statement:
 
 
 @dataclass
-class Failure:
+class FailedCode:
     incident: Incident
     statements: list[Statement]  # the innermost, and then the calls round it
     innermost: tuple[str, str] | None  # the file and function, if a library's Python code was running
@@ -77,10 +77,10 @@ def speaks_of_damage(lines: Sequence[str]) -> bool:
 
 
 @dataclass
-class Scene:
+class FailedFrames:
     """The failure, with the variables that each of its statements could see. It exists only in the failed process."""
 
-    failure: Failure
+    failure: FailedCode
     frames: list[FrameType]  # one for each statement
     namespace: dict[str, Any]  # the notebook's
 
@@ -89,7 +89,7 @@ class Scene:
         return {**frame.f_globals, **frame.f_locals} if self.failure.statements[level].function else frame.f_globals
 
 
-def read_interrupted(error: KeyboardInterrupt, namespace: dict[str, Any], cells: list[str]) -> Scene:
+def read_interrupted(error: KeyboardInterrupt, namespace: dict[str, Any], cells: list[str]) -> FailedFrames:
     """A wait that one press of Stop could end leaves no failed process, but only its traceback."""
     instructions, entry = {}, error.__traceback__
     while entry:
@@ -107,7 +107,7 @@ def read_scene(
     namespace: dict[str, Any],
     cells: list[str],
     instructions: Mapping[FrameType, int] = MappingProxyType({}),
-) -> Scene:
+) -> FailedFrames:
     """`frames` are the failing thread's, innermost first. `cells` is the notebook's history, as Python.
 
     `instructions` says where a frame was, if it has moved on since.
@@ -131,7 +131,7 @@ def read_scene(
     if not found:
         raise Cannot("no statement of the notebook was running, or its source is not known")
     library = frames[0].f_code if frames and not _is_users(frames[0], namespace) else None
-    failure = Failure(
+    failure = FailedCode(
         incident,
         list(found.values()),
         (os.path.basename(library.co_filename), library.co_name) if library else None,
@@ -140,10 +140,10 @@ def read_scene(
         _modules(),
         bool(running) and cell_stack is not frames,
     )
-    return Scene(failure, list(found), namespace)
+    return FailedFrames(failure, list(found), namespace)
 
 
-def read_report(incident: Incident, namespace: dict[str, Any], cells: list[str]) -> Scene:
+def read_report(incident: Incident, namespace: dict[str, Any], cells: list[str]) -> FailedFrames:
     """In the kernel as it is now, if the failed process could not be kept. A report gives lines, but no columns."""
     running = next((each.frames for each in incident.threads if each.runs_cell), [])
     found, cell, whole = [], "", ""
@@ -162,8 +162,8 @@ def read_report(incident: Incident, namespace: dict[str, Any], cells: list[str])
     top = next((each for each in incident.stack if each.python), Frame(cell=0))
     innermost = (os.path.basename(top.file), top.function.rpartition(".")[2]) if top.cell is None else None
     in_other_thread = bool(incident.culprit and not incident.culprit.runs_cell)
-    failure = Failure(incident, found, innermost, cell, _before(whole, cells), _modules(), in_other_thread, False)
-    return Scene(failure, [], namespace)
+    failure = FailedCode(incident, found, innermost, cell, _before(whole, cells), _modules(), in_other_thread, False)
+    return FailedFrames(failure, [], namespace)
 
 
 def _before(cell: str, cells: list[str]) -> list[str]:

@@ -15,10 +15,10 @@ from typing import Literal
 
 from safe_torch.base.words import listed
 from safe_torch.rerun.experiments import operands, programs, shrinking, table
-from safe_torch.rerun.experiments.failure import Cannot, Failure, Scene
+from safe_torch.rerun.experiments.failure import Cannot, FailedCode, FailedFrames
 from safe_torch.rerun.experiments.operands import Operand
-from safe_torch.rerun.experiments.outcomes import Outcome, is_alike
-from safe_torch.rerun.experiments.programs import UNCHANGED, Change, Code, Program
+from safe_torch.rerun.experiments.outcomes import RerunOutcome, is_alike
+from safe_torch.rerun.experiments.programs import UNCHANGED, Code, Program, Variation
 from safe_torch.rerun.experiments.reruns import ANSWER, Reruns
 from safe_torch.rerun.experiments.shrinking import Rows
 from safe_torch.rerun.experiments.statements import Edit
@@ -34,7 +34,7 @@ Scope = Literal["statement", "call", "cell", "alone", "imports", "slice", "all"]
 FRESH: tuple[Scope, ...] = ("alone", "imports", "slice", "all")  # each with more of the notebook
 
 
-class OutOfTime(Exception):
+class InquiryTimeUp(Exception):
     pass
 
 
@@ -44,8 +44,8 @@ class Setup:
 
     scope: Scope
     code: Code
-    run: Callable[[Program, float, int], Outcome]  # also takes the time allowed, and the number of the repeat
-    controls: list[Outcome] = field(default_factory=list)
+    run: Callable[[Program, float, int], RerunOutcome]  # also takes the time allowed, and the number of the repeat
+    controls: list[RerunOutcome] = field(default_factory=list)
     alike: int = 0
 
     @property
@@ -64,9 +64,9 @@ class Setup:
 
 @dataclass
 class Result:
-    change: Change
+    change: Variation
     setup: Setup
-    outcome: Outcome  # of its last run
+    outcome: RerunOutcome  # of its last run
     passes: int
 
     @property
@@ -84,11 +84,11 @@ class Shrunk:
 
 @dataclass
 class Findings:
-    failure: Failure
+    failure: FailedCode
     hang_seconds: float
     operands: list[Operand] = field(default_factory=list)
     setups: list[Setup] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
+    changes: list[Variation] = field(default_factory=list)
     results: dict[str, Result] = field(default_factory=dict)  # by the change's name
     shrunk: Shrunk | None = None
     cut_short: str = ""  # why
@@ -99,12 +99,12 @@ class Findings:
         return [each for each in self.results.values() if each.is_cure]
 
 
-def _observe(scene: Scene, _: Path, answer: Callable[[Operand], None]) -> None:
+def _observe(scene: FailedFrames, _: Path, answer: Callable[[Operand], None]) -> None:
     operands.observe(scene.failure.statements[0].text, scene.scope(0), answer)
 
 
 class Inquiry:
-    def __init__(self, failure: Failure, reruns: Reruns, seconds: float, progress: Callable[[str], None]) -> None:
+    def __init__(self, failure: FailedCode, reruns: Reruns, seconds: float, progress: Callable[[str], None]) -> None:
         self._failure, self._reruns, self._progress = failure, reruns, progress
         self._deadline, self._has_tried_rows = time.monotonic() + seconds, False
         self.longest_run, self.hang_seconds = seconds / 4, max(seconds / 12, 2)
@@ -113,7 +113,7 @@ class Inquiry:
     def left(self, wanted: float = math.inf) -> float:
         """How much of that time there is."""
         if (left := self._deadline - time.monotonic()) < 0.5:
-            raise OutOfTime
+            raise InquiryTimeUp
         return min(left, wanted)
 
     def run(self, fresh: Callable[[Scope], Setup | None]) -> Findings:
@@ -136,7 +136,7 @@ class Inquiry:
                         self._control_once(setup)
         except KeyboardInterrupt:
             findings.cut_short = "it was stopped"
-        except OutOfTime:
+        except InquiryTimeUp:
             findings.cut_short, findings.is_out_of_time = "the time was up", True
         except Cannot as reason:
             findings.cut_short = str(reason)
@@ -151,7 +151,7 @@ class Inquiry:
                 self._failure.statements[0].text,
                 f"__import__('sys').modules[{operands.__name__!r}].observe",
             )
-            watching = Change("", Edit(text, f"{ANSWER}(None); {observe}({text!r}, globals() | locals(), {ANSWER})"))
+            watching = Variation("", Edit(text, f"{ANSWER}(None); {observe}({text!r}, globals() | locals(), {ANSWER})"))
             program = programs.build(self._cell().code, text, watching, self.hang_seconds / 2 * self._failure.is_hang)
             seen = self._reruns.ask_kernel(program, self.left(self.longest_run))
             seen = list(itertools.takewhile(bool, reversed(seen)))[::-1]
@@ -187,7 +187,7 @@ class Inquiry:
             self._find_rows(setup)
         return True
 
-    def _is_open(self, change: Change, setup: Setup) -> bool:
+    def _is_open(self, change: Variation, setup: Setup) -> bool:
         """A setting may have to cover more than the statement, so it is tried again on wider code."""
         if change.needs_fresh_process and setup.scope not in FRESH:
             return False
@@ -219,7 +219,7 @@ class Inquiry:
         setup.controls.append(outcome)
         setup.alike += is_alike(outcome, self._failure)
 
-    def _run(self, setup: Setup, change: Change, repeat: int = 0) -> Outcome:
+    def _run(self, setup: Setup, change: Variation, repeat: int = 0) -> RerunOutcome:
         """A changed run must end in half the time for which the control was still running."""
         is_control = change is UNCHANGED
         hang = self.hang_seconds / (1 if is_control else 2) if self._failure.is_hang else None
@@ -230,10 +230,10 @@ class Inquiry:
         allowed = self.left(wanted)
         outcome = setup.run(programs.build(setup.code, failing, change, hang), allowed, repeat)
         if outcome.ending == "timeout" and outcome.seconds >= allowed < wanted:
-            raise OutOfTime
+            raise InquiryTimeUp
         return outcome
 
-    def _try(self, change: Change, setup: Setup) -> Result:
+    def _try(self, change: Variation, setup: Setup) -> Result:
         self._progress(change.name)
         passes = 0
         while (outcome := self._run(setup, change, passes)).ending == "passed":
@@ -278,8 +278,8 @@ class Inquiry:
                 break
         return self.findings.shrunk
 
-    def _taking(self, name: str, group: list[Operand], rows: Rows) -> Change:
-        return Change(name, table.Case(self._failure, group).edit(shrinking.taking(group, rows)))
+    def _taking(self, name: str, group: list[Operand], rows: Rows) -> Variation:
+        return Variation(name, table.Case(self._failure, group).edit(shrinking.taking(group, rows)))
 
     def _find_rows(self, setup: Setup) -> None:
         if self._has_tried_rows or not setup.is_steady:

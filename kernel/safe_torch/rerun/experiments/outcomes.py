@@ -8,7 +8,7 @@ from typing import Literal
 
 from safe_torch.base.complaints import last_complaint
 from safe_torch.base.words import plain, signal_in_words
-from safe_torch.rerun.experiments.failure import Failure, speaks_of_damage
+from safe_torch.rerun.experiments.failure import FailedCode, speaks_of_damage
 from safe_torch.rerun.experiments.programs import FINISHED, Program
 
 Ending = Literal["passed", "raised", "signal", "exit", "hang", "timeout", "memory"]
@@ -21,7 +21,7 @@ _VARYING = re.compile(r"\S*[\d/]\S*")  # addresses, sizes, times and paths
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RerunOutcome:
     ending: Ending
     seconds: float
     signal: str = ""
@@ -52,28 +52,28 @@ class Outcome:
         }[self.ending]
 
 
-def read_outcome(status: int, output: str, seconds: float, program: Program | None) -> Outcome:
+def read_outcome(status: int, output: str, seconds: float, program: Program | None) -> RerunOutcome:
     """`status` is as `subprocess` gives it. `output` is all that the rerun printed, with faulthandler's dump."""
     dump = _DUMP.search(output)
     words = tuple(filter(None, output[: dump.start() if dump else None].splitlines()))[-30:]
     if status == 0 and (FINISHED in words or not (program and program.announces_end)):
-        return Outcome("passed", seconds)
+        return RerunOutcome("passed", seconds)
     if status == 1 and "Traceback (most recent call last)" in output and (errors := _EXCEPTION.findall(output)):
-        return Outcome("raised", seconds, error=errors[-1])
+        return RerunOutcome("raised", seconds, error=errors[-1])
     if status >= 0:
-        return Outcome("exit", seconds, status=status, last_words=words)
+        return RerunOutcome("exit", seconds, status=status, last_words=words)
     watched = program.watched_lines if program else frozenset()
     lines = {(os.path.basename(file), int(line)) for file, line, _ in _FRAME.findall(output)}
     in_statement = bool(lines & watched) if lines else None
     if status == -signal.SIGALRM:
-        return Outcome("hang" if in_statement else "timeout", seconds, in_statement=in_statement)
+        return RerunOutcome("hang" if in_statement else "timeout", seconds, in_statement=in_statement)
     top = _FRAME.search(output.partition("Current thread 0x")[2].partition("\n\n")[0])
     name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
     innermost = (os.path.basename(top[1]), top[3]) if top else None
-    return Outcome("signal", seconds, name, last_words=words, in_statement=in_statement, innermost=innermost)
+    return RerunOutcome("signal", seconds, name, last_words=words, in_statement=in_statement, innermost=innermost)
 
 
-def is_alike(outcome: Outcome, failure: Failure) -> bool:
+def is_alike(outcome: RerunOutcome, failure: FailedCode) -> bool:
     """The same ending in the same place, after the same complaint."""
     incident = failure.incident
     if failure.is_hang or incident.kind == "out_of_memory":
@@ -89,7 +89,7 @@ def is_alike(outcome: Outcome, failure: Failure) -> bool:
     return is_same_kind and (incident.signal != "SIGABRT" or _same_complaint(outcome, failure))
 
 
-def _same_complaint(outcome: Outcome, failure: Failure) -> bool:
+def _same_complaint(outcome: RerunOutcome, failure: FailedCode) -> bool:
     """A library that is denied a file or a socket may abort too, but in other words."""
     original, now = last_complaint(failure.incident.last_words), last_complaint(outcome.last_words)
     if original is None or now is None:

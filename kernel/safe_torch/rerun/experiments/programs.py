@@ -25,7 +25,7 @@ _NEVER = 1e8  # seconds
 
 
 @dataclass(frozen=True)
-class Change:
+class Variation:
     """One experiment, made out for one failure."""
 
     name: str  # follows "Cured by" and "Still fails with"
@@ -41,7 +41,7 @@ class Change:
         return bool(self.first or self.environment)
 
 
-UNCHANGED = Change("nothing changed")
+UNCHANGED = Variation("nothing changed")
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _timed(text: str) -> Iterator[int]:
             yield number
 
 
-def build(code: Code, failing: str, change: Change, hang_seconds: float | None) -> Program:
+def build(code: Code, failing: str, change: Variation, hang_seconds: float | None) -> Program:
     """A hang is one run of the failing statement that outlasts `hang_seconds`, however long the code round it takes."""
     futures: list[str] = []
 
@@ -147,7 +147,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested(constant)
 
 
-def to_paste(change: Change, failing: Statement) -> list[str]:
+def to_paste(change: Variation, failing: Statement) -> list[str]:
     if change.needs_fresh_process:
         lines = [f"%env {name}={value}" for name, value in change.environment.items()]
         return ["# Restart the kernel, and run this first:", *lines, *change.first.splitlines()]

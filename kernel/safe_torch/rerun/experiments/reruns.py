@@ -41,12 +41,12 @@ from safe_torch.forking.child import fork_with_threads
 from safe_torch.rerun import confinement
 from safe_torch.rerun.experiments import programs
 from safe_torch.rerun.experiments.detaching import detach
-from safe_torch.rerun.experiments.failure import Cannot, Scene
-from safe_torch.rerun.experiments.outcomes import Ending, Outcome, read_outcome
+from safe_torch.rerun.experiments.failure import Cannot, FailedFrames
+from safe_torch.rerun.experiments.outcomes import Ending, RerunOutcome, read_outcome
 from safe_torch.rerun.experiments.programs import Program
 
 # It gets the scene, a folder that it may write to, and a function that sends an answer.
-Task = Callable[[Scene, Path, Callable[[Any], None]], None]
+Task = Callable[[FailedFrames, Path, Callable[[Any], None]], None]
 
 ANSWER = "_safe_torch_answer"
 
@@ -58,7 +58,7 @@ _FASTEST_GROWTH = 4 << 30  # bytes a second
 _HEADROOM = 256 << 20  # we must act before the supervisor does, which would stop the kernel
 
 
-def serve(scene: Scene, connection: Connection) -> NoReturn:
+def serve(scene: FailedFrames, connection: Connection) -> NoReturn:
     """In a copy of the failed process, which runs no code of the user's itself. It ends with the connection."""
     for thread in interpreter.python_threads():  # they are gone, and a fork hook such as IPython's would join one
         if thread.ident != threading.get_ident():
@@ -145,7 +145,7 @@ def ballast(seed: int) -> list[bytearray]:
     return [bytearray(sizes.randrange(1 << power)) for power in range(5, 22)]
 
 
-def _execute_at(level: int, program: Program, seed: int, scene: Scene, *_: object) -> None:
+def _execute_at(level: int, program: Program, seed: int, scene: FailedFrames, *_: object) -> None:
     _execute(program, scene.scope(level), seed)
 
 
@@ -159,7 +159,7 @@ class Reruns:
     tick: Callable[[], None] = lambda: None
     _memory_due: float = field(default=0.0, init=False)
 
-    def ask(self, task: Task, seconds: float) -> tuple[list[Any], Outcome]:
+    def ask(self, task: Task, seconds: float) -> tuple[list[Any], RerunOutcome]:
         """The answers that the task gave before it ended, however it did. What it wrote stays in `folder`."""
         scratch = Path(tempfile.mkdtemp(dir=self.folder))
         outcome = self._in_copy(task, scratch, seconds, None)
@@ -177,18 +177,18 @@ class Reruns:
             self._watch(pid, functools.partial(_status_of, pid), scratch, seconds, program)
             return list(_answers_in(scratch))
 
-    def at_failure(self, level: int, program: Program, seconds: float, seed: int = 0) -> Outcome:
+    def at_failure(self, level: int, program: Program, seconds: float, seed: int = 0) -> RerunOutcome:
         with self._scratch() as scratch:
             return self._in_copy(functools.partial(_execute_at, level, program, seed), scratch, seconds, program)
 
-    def in_kernel(self, program: Program, seconds: float, seed: int = 0) -> Outcome:
+    def in_kernel(self, program: Program, seconds: float, seed: int = 0) -> RerunOutcome:
         with self._scratch() as scratch:
             pid = _fork(scratch, self.is_confined, functools.partial(_execute, program, self.namespace, seed))
             return self._watch(pid, functools.partial(_status_of, pid), scratch, seconds, program)
 
     def fresh(
         self, program: Program, seconds: float, environment: Mapping[str, str], beside: Path | None = None
-    ) -> Outcome:
+    ) -> RerunOutcome:
         """With `beside`, it runs in a copy of that folder, and not in the notebook's."""
         with self._scratch() as scratch:
             if beside:
@@ -218,7 +218,7 @@ class Reruns:
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as scratch:
             yield Path(scratch)
 
-    def _in_copy(self, task: Task, scratch: Path, seconds: float, program: Program | None) -> Outcome:
+    def _in_copy(self, task: Task, scratch: Path, seconds: float, program: Program | None) -> RerunOutcome:
         def status_of(wait: bool) -> int | None:
             return self._receive() if wait or self.failed_copy.poll() else None
 
@@ -242,7 +242,7 @@ class Reruns:
         seconds: float,
         program: Program | None,
         is_stuck: Callable[[], bool] = bool,
-    ) -> Outcome:
+    ) -> RerunOutcome:
         """`status_of(wait)` is None while the process runs."""
         started, status = time.monotonic(), None
         cut_short: Ending | None = None
@@ -262,7 +262,7 @@ class Reruns:
                     os.kill(pid, signal.SIGKILL)  # it may not have made its group yet
                 status = status_of(True)
         if cut_short:
-            return Outcome(cut_short, time.monotonic() - started)
+            return RerunOutcome(cut_short, time.monotonic() - started)
         return read_outcome(status or 0, _tail(scratch / _OUTPUT), time.monotonic() - started, program)
 
     def _is_short_of_memory(self) -> bool:

@@ -14,7 +14,7 @@ _ONLY_SHOWS = frozenset({"print", "display", "head", "tail", "info", "describe",
 
 
 @dataclass(frozen=True)
-class Step:
+class PastStatement:
     """One statement at the top of a cell, or one name of an import."""
 
     number: int
@@ -27,9 +27,9 @@ class Step:
     is_definition: bool  # of a function or a class
 
 
-def steps_of(cells: Sequence[str]) -> list[Step]:
+def steps_of(cells: Sequence[str]) -> list[PastStatement]:
     """Magics and shell commands are left out, since only IPython can run them."""
-    steps: list[Step] = []
+    steps: list[PastStatement] = []
     for node, text in (each for cell in cells for each in _statements(cell)):
         try:
             reads, binds = globals_of(text)
@@ -42,7 +42,7 @@ def steps_of(cells: Sequence[str]) -> list[Step]:
         changes = frozenset(name for _, names in effects for name in names)
         settings = tuple(place for place, _ in effects) if all(place for place, _ in effects) else ()
         is_import = isinstance(node, ast.Import | ast.ImportFrom)
-        steps.append(Step(len(steps), text, binds, reads, changes, settings, is_import, is_definition))
+        steps.append(PastStatement(len(steps), text, binds, reads, changes, settings, is_import, is_definition))
     return steps
 
 
@@ -101,7 +101,7 @@ def _dotted(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def makers_of(name: str, steps: Sequence[Step]) -> list[Step]:
+def makers_of(name: str, steps: Sequence[PastStatement]) -> list[PastStatement]:
     """From the last statement that gave it a value without reading the old one. A module is made by its imports."""
     binders = [step for step in steps if name in step.binds]
     if not binders:

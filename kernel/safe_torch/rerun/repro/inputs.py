@@ -25,19 +25,19 @@ class Unwritable(Exception):
 
 
 @dataclass
-class Written:
+class WrittenInput:
     code: str = ""
     imports: set[str] = field(default_factory=set)
     definitions: set[str] = field(default_factory=set)  # the notebook's functions and classes that it needs first
     files: dict[str, str] = field(default_factory=dict)  # each with what it holds
 
 
-class Writer:
+class InputWriter:
     def __init__(self, name: str, folder: Path, is_for_others: bool) -> None:
         self._name, self._folder, self._is_for_others = name, folder, is_for_others
-        self._written = Written()
+        self._written = WrittenInput()
 
-    def write(self, value: Any) -> Written:
+    def write(self, value: Any) -> WrittenInput:
         try:
             self._written.code = self._code(value)
         except Exception as error:  # saving runs the value's own code, which may raise anything

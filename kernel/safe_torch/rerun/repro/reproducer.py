@@ -10,9 +10,9 @@ from safe_torch.base import secrets
 from safe_torch.base.words import counted, listed, plain, signal_in_words, size_in_words
 from safe_torch.evidence import packages
 from safe_torch.rerun.experiments import programs, shrinking
-from safe_torch.rerun.experiments.failure import Cannot, Failure
-from safe_torch.rerun.experiments.inquiry import Inquiry, OutOfTime
-from safe_torch.rerun.experiments.outcomes import Outcome, is_alike
+from safe_torch.rerun.experiments.failure import Cannot, FailedCode
+from safe_torch.rerun.experiments.inquiry import Inquiry, InquiryTimeUp
+from safe_torch.rerun.experiments.outcomes import RerunOutcome, is_alike
 from safe_torch.rerun.experiments.programs import UNCHANGED, Code, Program
 from safe_torch.rerun.experiments.reruns import Reruns, first_environment
 from safe_torch.rerun.repro.script import SCRIPT, VERSIONS, Recipe, Script, script_for
@@ -25,7 +25,7 @@ class Candidate:
     recipe: Recipe
     script: Script
     text: str
-    outcomes: list[Outcome]
+    outcomes: list[RerunOutcome]
     alike: int
 
     @property
@@ -33,8 +33,8 @@ class Candidate:
         return self.alike == len(self.outcomes)
 
 
-class Search:
-    def __init__(self, failure: Failure, reruns: Reruns, seconds: float, progress: Callable[[str], None]) -> None:
+class ScriptSearch:
+    def __init__(self, failure: FailedCode, reruns: Reruns, seconds: float, progress: Callable[[str], None]) -> None:
         self._failure, self._reruns, self._progress = failure, reruns, progress
         self._inquiry = Inquiry(failure, reruns, seconds, progress)
         self._tried: list[Candidate] = []
@@ -46,7 +46,7 @@ class Search:
             for recipe in self._recipes():
                 if (candidate := self._try(replace(recipe, is_for_others=True))) and candidate.fails_alike:
                     return candidate
-        except OutOfTime:
+        except InquiryTimeUp:
             self._reasons.insert(0, "the time was up, and `--minutes 10` allows more")
         passing = [each for each in self._tried if each.outcomes[0].ending == "passed"]
         if found := [each for each in self._tried if each.alike] or passing:
@@ -124,14 +124,14 @@ class Search:
             yield f"It keeps only {shrunk.rows} of {listed([f'`{each.text}`' for each in shrunk.group])}."
 
 
-def _heading(failure: Failure) -> str:
+def _heading(failure: FailedCode) -> str:
     incident = failure.incident
     ending = {"exit": f"exited with status {incident.exit_status}", "out_of_memory": "ran out of memory"}
     fate = "hung" if failure.is_hang else ending.get(incident.kind, f"ended with {signal_in_words(incident.signal)}")
     return f"# In a notebook, the last statement {fate}.\n# Run it from this folder. The versions are in {VERSIONS}."
 
 
-def _versions(script: Script, failure: Failure) -> str:
+def _versions(script: Script, failure: FailedCode) -> str:
     """pip can install from it."""
     on_stack = (frame.package for frame in failure.incident.stack if " " in frame.package and not frame.plumbing)
     used = {*packages.owners(script.module_files).values(), *on_stack}

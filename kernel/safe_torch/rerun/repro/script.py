@@ -21,12 +21,12 @@ from typing import Any, Literal
 from safe_torch.base import secrets
 from safe_torch.base.objects import attributes_of
 from safe_torch.rerun.experiments import statements
-from safe_torch.rerun.experiments.failure import Cannot, Scene
+from safe_torch.rerun.experiments.failure import Cannot, FailedFrames
 from safe_torch.rerun.experiments.operands import tables_queried
 from safe_torch.rerun.experiments.reruns import Reruns, first_environment
 from safe_torch.rerun.repro import history
-from safe_torch.rerun.repro.history import Step
-from safe_torch.rerun.repro.inputs import SEARCHED_FOR_SECRETS, Unwritable, Writer, Written, holds_secret
+from safe_torch.rerun.repro.history import PastStatement
+from safe_torch.rerun.repro.inputs import SEARCHED_FOR_SECRETS, InputWriter, Unwritable, WrittenInput, holds_secret
 from safe_torch.variables.origins import is_installed
 
 SCRIPT, VERSIONS = "repro.py", "versions.txt"
@@ -68,7 +68,7 @@ def script_for(recipe: Recipe, reruns: Reruns, seconds: float) -> Script | str:
     return answers[0] if answers else f"the process that was saving the inputs {outcome.in_words()}"
 
 
-def _write(recipe: Recipe, scene: Scene, scratch: Path, answer: Callable[[Script | str], None]) -> None:
+def _write(recipe: Recipe, scene: FailedFrames, scratch: Path, answer: Callable[[Script | str], None]) -> None:
     try:
         answer(_Builder(recipe, scene, scratch / "script").build())
     except Cannot as reason:
@@ -76,12 +76,12 @@ def _write(recipe: Recipe, scene: Scene, scratch: Path, answer: Callable[[Script
 
 
 class _Builder:
-    def __init__(self, recipe: Recipe, scene: Scene, folder: Path) -> None:
+    def __init__(self, recipe: Recipe, scene: FailedFrames, folder: Path) -> None:
         self._recipe, self._scene, self._script = recipe, scene, Script(folder)
         before, self._last = _split_off_last(scene.failure.cell)
         self._history = history.steps_of([*scene.failure.earlier_cells, before])
-        self._steps: set[Step] = set()
-        self._values: dict[str, Written] = {}
+        self._steps: set[PastStatement] = set()
+        self._values: dict[str, WrittenInput] = {}
         self._known: set[str] = set()
         folder.mkdir()
 
@@ -137,7 +137,7 @@ class _Builder:
         for step in steps:
             self._use(step)
 
-    def _use(self, step: Step) -> None:
+    def _use(self, step: PastStatement) -> None:
         if step not in self._steps:
             self._steps.add(step)
             for name in sorted(step.reads):
@@ -145,11 +145,11 @@ class _Builder:
 
     def _add_value(self, name: str, value: Any) -> None:
         if importing := _import_of(name, value):
-            self._values[name] = Written(imports={importing})
+            self._values[name] = WrittenInput(imports={importing})
             return
         if self._recipe.is_for_others and type(value) is str and os.path.isabs(value):
             value = f"./{os.path.basename(value)}" if self._copy(value, os.path.basename(value)) else value
-        written = self._values[name] = Writer(name, self._script.folder, self._recipe.is_for_others).write(value)
+        written = self._values[name] = InputWriter(name, self._script.folder, self._recipe.is_for_others).write(value)
         self._script.files |= written.files
         self._script.literals += [name] * (not written.files)
         for definition in sorted(written.definitions):
@@ -169,7 +169,7 @@ class _Builder:
 
     def _setup(self) -> str:
         steps, values = sorted(self._steps, key=lambda step: step.number), self._values
-        early: list[Step] = []  # an environment variable must be set before its library is imported
+        early: list[PastStatement] = []  # an environment variable must be set before its library is imported
         for step in steps:
             is_ready = step.reads <= {*dir(builtins), *(name for each in early for name in each.binds)}
             if step.is_import or (step.settings and is_ready):

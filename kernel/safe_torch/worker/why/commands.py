@@ -25,11 +25,11 @@ from safe_torch.evidence import memory
 from safe_torch.evidence.memory_limits import find_limits
 from safe_torch.rerun import confinement
 from safe_torch.rerun.experiments import answer, failure, reruns, statements
-from safe_torch.rerun.experiments.failure import Cannot, Failure
+from safe_torch.rerun.experiments.failure import Cannot, FailedCode
 from safe_torch.rerun.experiments.inquiry import Inquiry
 from safe_torch.rerun.experiments.reruns import Reruns
 from safe_torch.rerun.repro.fresh import FreshSetups
-from safe_torch.rerun.repro.reproducer import Search
+from safe_torch.rerun.repro.reproducer import ScriptSearch
 from safe_torch.worker.services import Services
 from safe_torch.worker.snapshot.copies import NoCopy, Scene, ThrowawayCopy
 
@@ -62,7 +62,7 @@ def repro(services: Services, arguments: list[str]) -> None:
         if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
             raise UsageError(f"{folder} exists already, and `%safe repro` overwrites nothing. Name a new folder.")
         with _Progress() as progress, _reruns(services, options.unconfined, progress) as (failed, runner):
-            search = Search(failed, runner, progress.left_of(options.minutes), progress.say)
+            search = ScriptSearch(failed, runner, progress.left_of(options.minutes), progress.say)
             lines = search.publish(search.best(), folder)
     except Cannot as reason:
         print(plain(f"A script cannot be written: {reason}."))
@@ -132,7 +132,7 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Iterator[tuple[Failure, Reruns]]:
+def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Iterator[tuple[FailedCode, Reruns]]:
     with contextlib.ExitStack() as stack:
         copy, found = _last_failure(services, stack)
         if not is_unconfined and (obstacle := confinement.obstacle()):
@@ -149,7 +149,7 @@ def _reruns(services: Services, is_unconfined: bool, progress: _Progress) -> Ite
         )
 
 
-def _last_failure(services: Services, stack: contextlib.ExitStack) -> tuple[ThrowawayCopy, Failure]:
+def _last_failure(services: Services, stack: contextlib.ExitStack) -> tuple[ThrowawayCopy, FailedCode]:
     """From a copy of the failed process. The kernel's own stands in if that is of no use, or if Stop came later."""
     stopped, copy = _stopped_cell(services.shell), None
     try:
@@ -171,7 +171,7 @@ def _last_failure(services: Services, stack: contextlib.ExitStack) -> tuple[Thro
     raise Cannot("the copy of the kernel does not answer")
 
 
-def _failure_in(copy: ThrowawayCopy) -> Failure | None:
+def _failure_in(copy: ThrowawayCopy) -> FailedCode | None:
     try:
         found = copy.connection.recv() if copy.connection.poll(_READING_SECONDS) else None
     except (EOFError, ConnectionError):
