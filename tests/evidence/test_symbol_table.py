@@ -10,7 +10,7 @@ from safe_torch.base import procfs
 from safe_torch.evidence.passive_unwinding import PassiveUnwinder
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="passive unwinding needs x86-64")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "aarch64"), reason="there is no passive unwinding here")
 def test_addresses_in_libtorch_get_libdws_names():
     pytest.importorskip("torch")
     code = next(m for m in procfs.Maps.of(os.getpid()).mappings if "x" in m.permissions and "libtorch_cpu" in m.path)

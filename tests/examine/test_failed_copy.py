@@ -6,8 +6,9 @@ import platform
 import pytest
 
 from driver import eventually
+from safe_torch.examine import requests
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="a failed process is copied only on x86-64")
+pytestmark = pytest.mark.skipif(platform.machine() not in requests.CODE, reason="no failed process is copied here")
 
 VICTIMS = r"""
 #include <pthread.h>

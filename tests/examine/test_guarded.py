@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import shutil
 import signal
 import subprocess
 import threading
@@ -19,7 +20,7 @@ from safe_torch.examine import faults, locks, requests
 from safe_torch.examine.guarded import Watch
 from safe_torch.report import json_format, text
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="a failed process is copied only on x86-64")
+pytestmark = pytest.mark.skipif(platform.machine() not in requests.CODE, reason="no failed process is copied here")
 libc = ctypes.CDLL(None)
 
 
@@ -59,7 +60,7 @@ def free_twice(_):
 
 
 def relock(_):
-    mutex = ctypes.create_string_buffer(40)
+    mutex = ctypes.create_string_buffer(48)
     libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)
 
 
@@ -107,7 +108,12 @@ def test_the_locks_of_glibc_are_found():
     assert following == main and len(locks.of_the_loader()) in (2, 3)
 
 
-def test_the_machine_code_is_that_of_its_source(tmp_path):
-    subprocess.run(["as", Path(requests.__file__).with_suffix(".s"), "-o", tmp_path / "o"], check=True)
-    subprocess.run(["objcopy", "-O", "binary", "-j", ".text", tmp_path / "o", tmp_path / "code"], check=True)
-    assert (tmp_path / "code").read_bytes() == requests.CODE
+@pytest.mark.parametrize("machine", requests.CODE)
+def test_the_machine_code_is_that_of_its_source(tmp_path, machine):
+    prefix = "" if machine == platform.machine() else f"{machine}-linux-gnu-"
+    if prefix and not shutil.which(f"{prefix}as"):
+        pytest.skip("`make test-vm` checks it in that guest")
+    source = Path(requests.__file__).with_name(f"requests_{machine}.s")
+    subprocess.run([f"{prefix}as", source, "-o", tmp_path / "o"], check=True)
+    subprocess.run([f"{prefix}objcopy", "-O", "binary", "-j", ".text", tmp_path / "o", tmp_path / "code"], check=True)
+    assert (tmp_path / "code").read_bytes() == requests.CODE[machine]

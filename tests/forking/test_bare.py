@@ -28,7 +28,7 @@ def test_a_bare_copy_runs_beside_a_busy_thread_and_keeps_its_frames():
 
 @pytest.mark.parametrize("machine", ["sparc64", "x86_64"])
 def test_threads_that_cannot_be_listed_are_an_error_and_not_an_empty_list(monkeypatch, machine):
-    monkeypatch.setattr(linux, "_MACHINE", machine)
+    monkeypatch.setattr(linux, "MACHINE", machine)
     monkeypatch.setitem(linux._CALLS, "x86_64", {"getdents64": 9999})
     with pytest.raises(OSError, match="getdents64"):
         calls.other_threads()

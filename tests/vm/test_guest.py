@@ -82,9 +82,7 @@ def test_a_crash_has_native_frames_and_rolls_back_in_place(nb):
     assert nb.value("int(kept.sum()), next(rows)") == f"(10, {before + 1})"
 
 
-@pytest.mark.parametrize(
-    ("function", "said"), [("stray", "0x40"), ("give_up", "abort"), ("descend", "Stack overflow")]
-)
+@pytest.mark.parametrize(("function", "said"), [("stray", "0x40"), ("give_up", "abort"), ("descend", "Stack overflow")])
 def test_other_crashes_have_their_stacks(nb, function, said):
     cell = nb.run(f"work(lib.{function})")
     assert said in cell.shown and function in nb.culprit(), cell.shown
@@ -106,7 +104,9 @@ def test_a_crash_can_be_debugged_and_rescued(nb, failure):
 
 def test_an_isolated_call_returns_or_fails_with_its_stack(nb):
     assert nb.value("safe_torch.isolated(lambda: int((kept @ np.ones((5, 5))).sum()))()") == "50"
-    cell = nb.ok("try: safe_torch.isolated(work)(lib.fall)\nexcept safe_torch.Failure as failure: print(failure.report)")
+    cell = nb.ok(
+        "try: safe_torch.isolated(work)(lib.fall)\nexcept safe_torch.Failure as failure: print(failure.report)"
+    )
     assert all(text in cell.shown for text in ("store", "fall", "number = 4")), cell.shown
 
 

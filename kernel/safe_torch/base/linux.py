@@ -25,22 +25,23 @@ _POPULATE_WRITE = 23
 _MAP_FIXED = 0x10
 _ALL_SIGNALS = b"\xff" * 128
 # Calls that glibc does not wrap, or not in every version. Code that only runs on x86-64 has its own numbers.
-_GENERIC_CALLS = {"clone": 220, "get_robust_list": 100, "getdents64": 61, "tgkill": 131}
+_GENERIC_CALLS = {"clone": 220, "get_robust_list": 100, "getdents64": 61, "tgkill": 131, "rt_tgsigqueueinfo": 240}
 _CALLS = {
-    "x86_64": {"clone": 56, "get_robust_list": 274, "getdents64": 217, "tgkill": 234},
-    "ppc64le": {"clone": 120, "get_robust_list": 299, "getdents64": 202, "tgkill": 250},
+    "x86_64": {"clone": 56, "get_robust_list": 274, "getdents64": 217, "tgkill": 234, "rt_tgsigqueueinfo": 297},
+    "ppc64le": {"clone": 120, "get_robust_list": 299, "getdents64": 202, "tgkill": 250, "rt_tgsigqueueinfo": 322},
     "aarch64": _GENERIC_CALLS,
     "riscv64": _GENERIC_CALLS,
 }
-_MACHINE = os.uname().machine
+MACHINE = os.uname().machine
+MUTEX_BYTES = 48 if MACHINE == "aarch64" else 40  # of a pthread_mutex_t
 _libc_with_errno = ctypes.PyDLL(None, use_errno=True)
 
 
 def system_call(name: str, *arguments: int) -> int:
     """It keeps the GIL, and raises OSError if it fails or if its number on this machine is not known."""
-    if not IS_LINUX or _MACHINE not in _CALLS:
-        raise OSError(errno.ENOSYS, f"{name} is not known on {sys.platform} for {_MACHINE}")
-    result: int = _libc_with_errno.syscall(*map(ctypes.c_long, (_CALLS[_MACHINE][name], *arguments)))
+    if not IS_LINUX or MACHINE not in _CALLS:
+        raise OSError(errno.ENOSYS, f"{name} is not known on {sys.platform} for {MACHINE}")
+    result: int = _libc_with_errno.syscall(*map(ctypes.c_long, (_CALLS[MACHINE][name], *arguments)))
     if result == -1:
         raise OSError(number := ctypes.get_errno(), f"{name}: {os.strerror(number)}")
     return result

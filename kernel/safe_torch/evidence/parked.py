@@ -1,13 +1,12 @@
 """What a process that waits in our fault handler tells us without an unwinder."""
 
 import ctypes
-import platform
 import signal
 from dataclasses import dataclass, field
 
 from safe_torch.base import parking, procfs
 from safe_torch.base.incident import Fault
-from safe_torch.base.linux import libc
+from safe_torch.base.linux import MACHINE, libc
 from safe_torch.evidence import signal_frame
 
 
@@ -36,8 +35,8 @@ def read(pid: int) -> Parked | None:
         return parked
     if parked.frame:
         parked.fault = signal_frame.describe(pid, parked.frame, maps)
-    elif platform.machine() != "x86_64":
-        parked.gaps.append(f"the faulting address, which is not yet decoded on {platform.machine()}")
+    elif MACHINE not in signal_frame.LAYOUTS:
+        parked.gaps.append(f"the faulting address, which is not yet decoded on {MACHINE}")
     else:
         parked.gaps.append("the faulting address, because the process's memory could not be read")
     if parked.signum == signal.SIGABRT:

@@ -12,7 +12,6 @@ import contextlib
 import itertools
 import json
 import os
-import platform
 import re
 import resource
 import sys
@@ -21,8 +20,8 @@ from typing import Any
 
 from safe_torch.base import procfs
 from safe_torch.base.incident import Frame, Thread
-from safe_torch.base.linux import die_with_parent
-from safe_torch.evidence import parked, stacks
+from safe_torch.base.linux import MACHINE, die_with_parent
+from safe_torch.evidence import parked, signal_frame, stacks
 from safe_torch.evidence.demangle import demangle
 from safe_torch.evidence.passive_unwinding import PassiveUnwinder
 
@@ -68,10 +67,22 @@ def _native_frames(thread: Any) -> list[Frame]:
 
 
 def _passive_frames(pid: int, registers: Registers, wanted: list[int]) -> NativeStacks:
-    if platform.machine() != "x86_64":
+    if MACHINE not in signal_frame.LAYOUTS:
         return {}
     unwinder = PassiveUnwinder(pid)
     return unwinder.frames({number: unwinder.walk(number, registers.get(number)) for number in wanted})
+
+
+def _frames_from_registers(pid: int, registers: Registers, maps: procfs.Maps) -> NativeStacks:
+    """In place of pystack's, so with source lines."""
+    unwinder = PassiveUnwinder(pid)
+    walks = {number: unwinder.walk(number, saved) for number, saved in registers.items()}
+    native = unwinder.frames(walks)
+    for number, walk in walks.items():
+        for frame, (address, is_exact) in zip(native[number], walk.addresses, strict=True):
+            if (mapping := maps.at(address)) and not _RUNTIME.search(mapping.path):
+                frame.file, frame.line = unwinder.line_at(address - (not is_exact))
+    return native
 
 
 def _shortcut(pid: int, registers: Registers, maps: procfs.Maps) -> NativeStacks | None:
@@ -120,10 +131,11 @@ def read_threads(pid: int, method: str, registers: Registers) -> tuple[str, list
         found = {}  # not a Python process, perhaps
     if method == "attach":
         native = {number: _native_frames(thread) for number, thread in found.items()}
-        # pystack cannot get past a call through a bad pointer.
-        if astray := [number for number, saved in registers.items() if not maps.code_at(saved[-1])]:
+        # pystack cannot get past a call through a bad pointer, nor past a signal frame on aarch64.
+        astray = {number: saved for number, saved in registers.items() if not maps.code_at(saved[-1])}
+        if beyond_it := registers if MACHINE == "aarch64" else astray:
             with contextlib.suppress(OSError):
-                native |= _passive_frames(pid, registers, astray)
+                native |= _frames_from_registers(pid, beyond_it, maps)
     elif native is None:
         calls = {number: list(itertools.chain(*_python_calls(thread))) for number, thread in found.items() if number}
         _answer(None, [Thread(number, frames=stacks.fold_repeats(frames)) for number, frames in calls.items()])

@@ -26,7 +26,7 @@ _CALLS = {
 _TIMEOUT_ARGUMENT = {"futex": 3, "select": 4, "ppoll": 2}
 _MILLISECONDS_ARGUMENT = {"poll": 2, "epoll": 3}
 _FUTEX_WAITS, _FUTEX_PRIVATE = (0, 9), 128
-_GIL_BYTES = 32 + 48 + 40  # its fields, its condition variable and its mutex
+_GIL_BYTES = 32 + 48 + linux.MUTEX_BYTES  # its fields, its condition variable and its mutex
 _LARGEST_JOIN_STATE = 3
 _DESCRIPTOR_AROUND_ROBUST_LIST = range(-64, 1024)
 _OPENMP = re.compile(r"lib(gomp|omp|iomp5)[-.]")
@@ -93,6 +93,8 @@ def of_thread(pid: int, thread_id: int, threads: list[int], gil: GilReader | Non
         timed = name in ("sleep", "socket", "open", "")  # a socket's timeout is not among the arguments
     if name == "futex" and arguments[1] & 0x7F in _FUTEX_WAITS:
         return _futex_wait(pid, thread_id, call, timed, threads, gil)
+    if name == "ppoll" and not arguments[1]:  # of no descriptors, which is how aarch64 pauses
+        name = "sleep" if timed else "pause"
     if name == "sleep" or (name == "select" and timed and not arguments[0]):
         return Wait("sleep", "a sleep to end", True)
     if name == "wait4":

@@ -54,7 +54,7 @@ class Examination:
     async def make_copy(self, copier: int, taker: int, gil_seconds: float = GIL_SECONDS) -> None:
         """Raises CopyFailed. `taker` takes the GIL and `copier` clones. If they differ, the process is left stopped."""
         if not requests.is_heeded_by(self.pid):
-            raise CopyFailed("copying a failed process needs glibc on x86-64, and executable memory")
+            raise CopyFailed("copying a failed process needs glibc on x86-64 or aarch64, and executable memory")
         await self.copying.take_gil(self._gil, taker, [*self._stuck, *self.copying.registers], gil_seconds)
         await self.copying.copy(copier, and_stop=copier != taker)
 

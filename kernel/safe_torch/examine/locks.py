@@ -13,12 +13,12 @@ import threading
 import time
 
 from safe_torch.base import procfs
+from safe_torch.base.linux import MUTEX_BYTES
 from safe_torch.base.linux import libc_holding_gil as libc
-from safe_torch.forking import lock_queues
+from safe_torch.forking import gil, lock_queues
 
-GIL_STATE_AT, _GIL_BYTES = 16, 208  # after the switch interval and the last holder
-_GIL_CONDITIONS_AT = (32, 120)
-MUTEX_STATE_BYTES, _MUTEX_BYTES = 16, 40
+GIL_STATE_AT = 16  # after the switch interval and the last holder
+MUTEX_STATE_BYTES = 16
 _RECURSIVE_MUTEX = struct.pack("i20x", 1)  # what follows its state
 _LOADER_BYTES, _ARENA_BYTES, _LIBC_DATA_BYTES = 4400, 2400, 8192
 _STREAM_CHAIN_AT, _STREAM_LOCK_AT = 104, 136
@@ -26,10 +26,10 @@ _STREAM_CHAIN_AT, _STREAM_LOCK_AT = 104, 136
 
 def free_gil() -> bytes:
     """What a GIL holds, from GIL_STATE_AT on, when nobody has it or waits for it."""
-    image, attributes = ctypes.create_string_buffer(_GIL_BYTES), ctypes.create_string_buffer(16)
+    image, attributes = ctypes.create_string_buffer(gil.GIL_BYTES), ctypes.create_string_buffer(16)
     libc.pthread_condattr_init(attributes)
     libc.pthread_condattr_setclock(attributes, time.CLOCK_MONOTONIC)
-    for offset in _GIL_CONDITIONS_AT:
+    for offset in gil.CONDITIONS_AT:
         libc.pthread_cond_init(ctypes.byref(image, offset), attributes)
     return image.raw[GIL_STATE_AT:]
 
@@ -41,7 +41,7 @@ def of_the_loader() -> list[int]:
     start = ctypes.addressof(ctypes.c_char.in_dll(libc, "_rtld_global"))
     record = procfs.memory(os.getpid(), start, _LOADER_BYTES)
     found = {at for at in range(0, len(record), 8) if record.startswith(_RECURSIVE_MUTEX, at + MUTEX_STATE_BYTES)}
-    return [start + at for at in sorted(found) if at - _MUTEX_BYTES in found or at + _MUTEX_BYTES in found]
+    return [start + at for at in sorted(found) if at - MUTEX_BYTES in found or at + MUTEX_BYTES in found]
 
 
 def ring_of_arenas() -> tuple[int, int]:

@@ -11,12 +11,15 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safe_torch.base.linux import libc_holding_gil
+from safe_torch.base.linux import MUTEX_BYTES, libc_holding_gil
 
 NO_DEMANDS_SECONDS = 1.0  # a switch interval for steps that a demand for the GIL would leave waiting for ever
 _RUNTIME_BYTES = 1 << 20
 _ODD_INTERVAL = 4871  # microseconds
-_SWITCHES_AT, _CONDITION_AT, _MUTEX_AT, _GIL_BYTES = 24, 32, 80, 208
+_SWITCHES_AT, _CONDITION_AT, _MUTEX_AT = 24, 32, 80
+_SECOND_CONDITION_AT = _MUTEX_AT + MUTEX_BYTES  # it has two conditions, each followed by its mutex
+CONDITIONS_AT = (_CONDITION_AT, _SECOND_CONDITION_AT)
+GIL_BYTES = 2 * _SECOND_CONDITION_AT - _CONDITION_AT
 
 
 class Gil(NamedTuple):
@@ -25,7 +28,7 @@ class Gil(NamedTuple):
 
     @property
     def memory(self) -> range:
-        return range(self.address, self.address + _GIL_BYTES)
+        return range(self.address, self.address + GIL_BYTES)
 
     @property
     def condition(self) -> range:

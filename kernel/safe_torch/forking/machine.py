@@ -1,5 +1,8 @@
 """What pausing and reviving threads relies on in the system and in glibc. All of it is checked before it is used.
 
+Only x86-64 will do. On aarch64 an interrupted call's result takes the place of its first argument, so the signal frame
+no longer tells which descriptor or word a timed wait was for, and making it again could wait for the wrong one.
+
 No call here releases the GIL.
 """
 

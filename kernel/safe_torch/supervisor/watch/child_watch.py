@@ -134,7 +134,7 @@ class ChildWatch:
 
 def _signature(pid: int, found: parked.Parked) -> tuple[object, ...]:
     """The signal and the faulting instruction, wherever its library was loaded."""
-    address = found.frame.registers["rip"] if found.frame else 0
+    address = found.frame.program_counter if found.frame else 0
     mapping = procfs.Maps.of(pid).at(address)
     where = (mapping.path, address - mapping.start) if mapping else ()
     return found.signum, where, found.abort_message
