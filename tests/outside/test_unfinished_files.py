@@ -122,6 +122,14 @@ def test_a_rescue_takes_over_the_locks_and_hdf5_files_of_the_present_kernel(nb, 
         assert any(f" {nb.worker().pid} " in line and f":{inode} " in line for line in locks.readlines())
 
 
+def test_a_search_leaves_out_what_an_outside_process_is_writing(tmp_path):
+    (tmp_path / "ours").touch()
+    with open(tmp_path / "theirs", "w"):
+        search = Search(str(tmp_path), 0, [])
+        asyncio.run(search.look([], 60))
+    assert search.found() == ["ours"] and search.is_whole
+
+
 def test_a_search_that_is_still_stuck_does_not_claim_to_be_whole(tmp_path, monkeypatch):
     is_over = threading.Event()
     monkeypatch.setattr(Search, "_list", lambda *_: is_over.wait())

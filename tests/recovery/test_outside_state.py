@@ -248,12 +248,11 @@ def test_a_rescue_keeps_ports_and_locks_and_harms_no_file(open_notebook, tmp_pat
 def test_files_that_changed_during_the_cell_are_named(nb, tmp_path, tmp_path_factory):
     named, held = tmp_path_factory.mktemp("named"), tmp_path_factory.mktemp("held")
     nb.ok(f"import pathlib; os.makedirs('runs/1'); open('earlier', 'w'); out = pathlib.Path(*{held.parts})")
-    with open(tmp_path / "theirs", "w"):
-        state = nb.crash(
-            f"for path in 'runs/1/best.pt', f'{named}/{{1}}.pt', out / 'x', '.' + 'hidden': open(path, 'w').close()\n"
-            "os.utime('theirs')"
-        ).state
-    listing = state.partition("changed while the cell ran stay as they are: ")[2].splitlines()[0]
+    state = nb.crash(
+        f"for path in 'runs/1/best.pt', f'{named}/{{1}}.pt', out / 'x', '.' + 'hidden': open(path, 'w').close()"
+    ).state
+    listing = state.partition("changed while the cell ran stay as they are: ")[2].splitlines()[0].partition(". ")[0]
+    listing = listing.removesuffix(".").removesuffix(", and perhaps others")
     assert {name.strip(" .") for name in listing.split(",")} == {"runs/1/best.pt", f"{named}/1.pt", f"{held}/x"}
     assert "and 16 more" in nb.crash("for i in range(20): open(f'{i}.npy', 'w').close()").state
 
