@@ -34,7 +34,7 @@ def variables_of(shell: Any, among: dict[Any, Any] | None = None) -> dict[str, A
     hidden, missing = shell.user_ns_hidden, object()
     return {
         str(name): value
-        for name, value in list((shell.user_ns if among is None else among).items())
+        for name, value in (dict(shell.user_ns) if among is None else among).items()
         if isinstance(name, str) and hidden.get(name, missing) is not value and not _PYTHONS_OWN.fullmatch(name)
     }
 

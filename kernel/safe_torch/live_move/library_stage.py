@@ -15,14 +15,13 @@ import functools
 import io
 import marshal
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from safe_torch.base.words import listed
 from safe_torch.library_state import cached_results, caches, called_setters, changes, code, modules, native_libraries
 from safe_torch.library_state.by_value import ByValueReducer, CallOnLoad
 from safe_torch.library_state.judging import Unit, dotted, sees_the_cells_thread
-from safe_torch.library_state.machinery import globals_made_by_compilers
 from safe_torch.library_state.native_state import LIBRARIES_WITH_SETTINGS
 from safe_torch.library_state.native_state.process import cell_sources
 from safe_torch.library_state.native_state.setting import When
@@ -93,9 +92,6 @@ class LibrarySender:
         if not sees_the_cells_thread():
             what = "the cell's thread's own state, such as torch's gradient mode and context variables"
             self._lost_settings[what] = "it cannot be read at a failure"
-
-    def is_a_variable(self, key: Hashable) -> bool:
-        return key in self._host.namespace and key not in globals_made_by_compilers()
 
     def read_settings(self) -> None:
         """Before the process is made ready to pickle, which changes some."""

@@ -13,11 +13,12 @@ from safe_torch.live_move.host import Host
 from safe_torch.live_move.library_stage import LibrarySender
 from safe_torch.variables.gpu.fetching import Fetched, proven
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.origins import globals_of_the_users_modules
+from safe_torch.variables.origins import globals_made_by_compilers, globals_of_the_users_modules
 from safe_torch.variables.save import Saver, in_loading_order, ready_to_pickle
 from safe_torch.variables.steps import Report, Skip, StepReporter
 
 _SOCKET_BUFFER_BYTES = 4 << 20
+_CODE = (types.ModuleType, type)  # these go first, since loading the rest may use them
 
 
 @dataclass
@@ -43,7 +44,9 @@ def send(
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
     with contextlib.closing(Conversation(stream, StepReporter(progress, skip))) as conversation:
         libraries = LibrarySender(conversation, host)
-        values = {key: host.namespace[key] for key in keys if libraries.is_a_variable(key)}
+        namespace, not_variables = host.namespace, globals_made_by_compilers()
+        values = {key: namespace[key] for key in keys if key in namespace and key not in not_variables}
+        code = {key: value for key, value in values.items() if issubclass(type(value), _CODE)}
         libraries.read_settings()
         if torch := sys.modules.get("torch"):
             torch.set_default_device(None)
@@ -53,9 +56,8 @@ def send(
             saver.packing.fetched = proven(fetched, copies)
             libraries.share_containers(saver)
             rounds = _Rounds(conversation, saver)
-            first = [key for key in in_loading_order(values) if issubclass(type(values[key]), types.ModuleType | type)]
-            rounds.send(first, libraries.items_before_variables(), is_final=False)
-            rounds.send([key for key in values if not issubclass(type(values[key]), types.ModuleType | type)], [], True)
+            rounds.send(in_loading_order(code), libraries.items_before_variables(), is_final=False)
+            rounds.send([key for key in values if key not in code], [], is_final=True)
             rounds.send([], libraries.items_after_variables(), is_final=True)
             conversation.send(Summary(rounds.lost, libraries.losses(), saver.notes(rounds.lost), copies.device_state))
     return SendResult(rounds.lost, rounds.clean_ups, libraries.attributes_left())
