@@ -114,7 +114,7 @@ class _Names:
         new = list(itertools.takewhile(functools.partial(operator.is_not, last_input), reversed(namespace)))
         known = dict.fromkeys(filter(namespace.__contains__, names))
         for key in reversed(new):
-            if not (isinstance(key, str) and _NUMBERED.fullmatch(key) and key in hidden):
+            if not (key in hidden and isinstance(key, str) and _NUMBERED.fullmatch(key)):
                 known[key] = None
             elif key.startswith("_i"):
                 last_input = key
