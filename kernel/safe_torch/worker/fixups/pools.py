@@ -95,8 +95,13 @@ JOBLIB = Fixup("joblib.externals.loky.reusable_executor", _forget_joblibs_execut
 # A multiprocessing pool belongs to the process that made it. It gets new workers; its unfinished results fail.
 
 
+def _has_made_queues() -> bool:
+    """Pools and a loader's workers need them. Looking through the whole heap is the dearest part of a rollback."""
+    return "multiprocessing.queues" in sys.modules
+
+
 def _restart_pools(module: Any, _: None, context: RestoreContext) -> None:
-    for pool in instances_of(module.Pool):
+    for pool in instances_of(module.Pool) if _has_made_queues() else ():
         if getattr(pool, "_state", None) != module.RUN:
             continue
         context.objects_fixed.add(id(pool))
@@ -132,7 +137,7 @@ POOLS = Fixup("multiprocessing.pool", _restart_pools)
 
 
 def _drop_workers(module: Any, _: None, context: RestoreContext) -> None:
-    iterators = instances_of(module._MultiProcessingDataLoaderIter)
+    iterators = instances_of(module._MultiProcessingDataLoaderIter) if _has_made_queues() else []
     for loader in instances_of(module.DataLoader) if iterators else ():  # each epoch begins with new workers
         if vars(loader).get("_iterator") is not None:
             context.objects_fixed.add(id(loader))
