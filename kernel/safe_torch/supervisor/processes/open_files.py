@@ -8,7 +8,7 @@ from safe_torch.base import procfs
 from safe_torch.protocol.files import OpenFile
 
 
-class OpenFiles:
+class WorkersFiles:
     """As they were at the last look that found the process alive."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from safe_torch.evidence.waits import GilReader
 from safe_torch.protocol import journal
 from safe_torch.protocol.handles import RELAY_IDENTITY
 from safe_torch.protocol.messages import Listening, Promote, Ready, Start, ThreadStarted
-from safe_torch.supervisor.processes.open_files import OpenFiles
+from safe_torch.supervisor.processes.open_files import WorkersFiles
 from safe_torch.supervisor.processes.process import Process
 
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
@@ -33,7 +33,7 @@ class WorkerHandle:
         self.files_set_back: list[str] = []  # by its promotion
         self.is_leaving = False  # its kernel loop has ended in the ordinary way
         self.forking_since: float | None = None
-        self.files = OpenFiles()
+        self.files = WorkersFiles()
         self._journal_memory = open(journal.create_memory(), "rb", buffering=0)  # noqa: SIM115
         self.journal = journal.JournalReader(self._journal_memory.fileno())
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
