@@ -19,7 +19,7 @@ OTHER_PYTHONS ?= python3.12 python3.13 python3.14
 # The tests start hundreds of kernels, which must not each compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test gpu-wheels test-gpu lint bench test-oldest test-versions test-conda test-glibc
+.PHONY: lab test gpu-wheels test-gpu lint bench test-oldest test-versions test-conda test-glibc test-vm
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab --allow-root notebooks/tour.ipynb $(LAB_FLAGS)
@@ -68,7 +68,10 @@ test-versions: .venv-oldest/.test
 	if [ -n "$$skipped" ]; then echo "SKIPPED$$skipped: not on PATH, not in pyenv, and there is no micromamba."; fi
 
 test-glibc: $(VENV)/.dev
-	UV=$(BIN)/uv tests/on-newest-glibc $(PYTEST_FLAGS) $(CORE_TESTS) tests/recovery/test_checkpoints.py
+	UV=$(BIN)/uv tests/on-newest-glibc $(PYTEST_FLAGS) $(CORE_TESTS) tests/checkpoint
+
+test-vm: $(VENV)/.dev
+	PYTHON=$(BIN)/python UV=$(BIN)/uv tests/vm/run $(MACHINES)
 
 test-conda:
 	@if command -v micromamba >/dev/null; then \

@@ -12,6 +12,7 @@ from safe_torch.commands.checkup.check import Check
 from safe_torch.commands.checkup.trial import FAULT_ADDRESS, Trial
 from safe_torch.evidence import memory
 from safe_torch.evidence.memory_limits import find_limits
+from safe_torch.evidence.signal_frame import LAYOUTS
 
 _REINSTALL = "Run `python -m pip check` with this Python, and reinstall what it names."
 _NEEDS_PROC = "This needs Linux with /proc mounted, and SafeTorch.use_proc left on."
@@ -60,7 +61,7 @@ def _stack_overflow(incident: Incident | None, remedy: str) -> Check:
     if incident.fault and incident.fault.region == "stack_guard":
         return Check("ok", "Stack overflow", "One in a thread was caught and recognised.")
     found = "One in a thread was caught, but not recognised by its address."
-    return Check("warn", "Stack overflow", found, "" if incident.fault or platform.machine() != "x86_64" else remedy)
+    return Check("warn", "Stack overflow", found, "" if incident.fault or platform.machine() not in LAYOUTS else remedy)
 
 
 def _threads(trial: Trial) -> Check:
@@ -88,8 +89,10 @@ def _rollback(trial: Trial, incident: Incident, settings: SafeTorch) -> Check:
 def _fault_address(incident: Incident, remedy: str) -> Check:
     if incident.fault and incident.fault.address == FAULT_ADDRESS:
         return Check("ok", "Fault address", "The report names the address that was read.")
-    if platform.machine() != "x86_64":
-        return Check("warn", "Fault address", f"It is decoded on x86-64 only, and this is {platform.machine()}.")
+    if platform.machine() not in LAYOUTS:
+        return Check(
+            "warn", "Fault address", f"It is decoded on x86-64 and aarch64 only, and this is {platform.machine()}."
+        )
     return Check("warn", "Fault address", "The report does not name the address that was read.", remedy)
 
 

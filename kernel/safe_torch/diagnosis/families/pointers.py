@@ -27,6 +27,8 @@ def _advice(clues: Clues) -> str:
 def misaligned_data(clues: Clues) -> Verdict | None:
     """The system reports a misaligned access, or x86 refuses an instruction that needs aligned data."""
     fault, message, value = clues.fault, clues.said(patterns.MISALIGNED), clues.with_trait("misaligned")
+    if fault.access == "execute":  # on Arm, a jump to an odd address
+        return None
     if (clues.died_of("SIGBUS") and fault.code == _BUS_ADRALN) or clues.incident.windows_status == windows.MISALIGNMENT:
         evidence = "the signal's code says so"
     elif message and clues.died_of("SIGBUS", "SIGSEGV", "SIGABRT"):
