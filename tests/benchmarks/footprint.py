@@ -27,13 +27,12 @@ def watching(nb, code):
     return 100 * used / WATCHED_SECONDS
 
 
-def a_class(name):
+def a_class(name, **settings):
     """Seconds until all have run a cell, seconds for 20 more each, and their memory with shared pages counted once."""
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(CLASS_SIZE) as pool:
         notebooks = []
-        start = timed(
-            lambda: notebooks.extend(pool.map(lambda _: stack.enter_context(kernel(name, "1")), range(CLASS_SIZE)))
-        )
+        kernels = [kernel(name, "1", **settings) for _ in range(CLASS_SIZE)]
+        start = timed(lambda: notebooks.extend(pool.map(stack.enter_context, kernels)))
         cells = timed(lambda: list(pool.map(lambda nb: [run(nb, "x = 1") for _ in range(20)], notebooks)))
         time.sleep(1)
         return start, cells, sum(process.memory_full_info().pss for nb in notebooks for process in nb.processes()) / 1e6
@@ -52,3 +51,5 @@ def rows():
     yield ratio_row(f"{CLASS_SIZE} kernels starting at once", *starts)
     yield ratio_row(f"{CLASS_SIZE} kernels running 20 trivial cells each", *cells)
     yield ratio_row(f"{CLASS_SIZE} kernels' memory", *memories, 1.5, unit="MB")
+    without_undo = a_class(KERNELS[1], undo_memory=0)[2]
+    yield ratio_row("The same with `undo_memory=0`", memories[0], without_undo, unit="MB")
