@@ -1,6 +1,7 @@
 """A failure can be looked into, and its work kept, as after an exception."""
 
 import fcntl
+import zipfile
 
 import pytest
 
@@ -86,7 +87,7 @@ def test_everything_is_rescued_at_the_crash_and_locals_stay_in_reach(nb):
     quietly = "with contextlib.redirect_stdout(io.StringIO()): work()"
     state = nb.run(f"{loop.replace('CHECKPOINT', 'None')}{SEGFAULT}\n{quietly}").state
     assert "`%safe rescue` gives all the variables" in state and nb.value("done") == "[]"
-    assert "mid-step" in (state := nb.ok("%safe rescue").state) and "Not " not in state
+    assert "mid-step" in (state := nb.ok("%safe rescue").state) and "Not restored" not in state
     nb.ok("%safe rescue mine")
     assert nb.ok("print(len(done), same is done, mine); done.clear()").shown.strip() == "9 True [7]"
     nb.run(f"{loop.replace('CHECKPOINT', 'safe_torch.checkpoint()')}mine.clear(); {SEGFAULT}\nwork()")
@@ -143,3 +144,39 @@ def test_the_copy_outlasts_running_out_of_memory_and_then_gives_way(open_noteboo
     assert nb.value("len(losses) > 10") == "True"
     cell = nb.ok("other = b'y' * 200_000_000; time.sleep(1)")
     assert "is gone" in cell.shown and "memory" in nb.run("%safe rescue held").shown
+
+
+def test_an_older_rescues_locals_never_stand_in_for_a_newer_failures(nb):
+    nb.ok(f"import safe_torch\ndef run(tag):\n    got = [tag]; safe_torch.checkpoint(); got.append(1); {SEGFAULT}")
+    nb.run("run('first')")
+    nb.ok("%safe rescue")
+    assert "repeats it" in nb.ok("%safe undo").state and "into In[2]" in nb.ok("%safe rescue").state
+    nb.ok("%safe rescue got")
+    assert nb.value("got") == "['first']"
+    nb.run("run('second')")
+    nb.ok("%safe rescue got")
+    assert nb.value("got") == "['second', 1]"
+    assert nb.run("safe_torch.isolated(run)('third')").reply["status"] == "error"
+    assert "isolation.py" not in nb.converse("%debug", "where", "q").shown
+
+
+@pytest.mark.parametrize("route", ["", "safe_torch.checkpoint()"])
+def test_a_rescue_loses_no_write_of_a_healthy_cell_and_deletes_nothing(nb, tmp_path, route):
+    nb.ok(
+        "import gc, os, safe_torch, tempfile, zipfile; log = open('log', 'w'); log.write('one')\n"
+        "class Run: pass\nrun = Run(); run.folder = tempfile.TemporaryDirectory(dir='.'); path = run.folder.name"
+    )
+    nb.crash(route)
+    nb.ok("%safe rescue run")
+    nb.ok("gc.collect(); later = zipfile.ZipFile('a.zip', 'w'); later.writestr('b', 'healthy')")
+    nb.converse("%debug", "q")
+    assert "effects of In[3], In[4], which" in nb.ok("%safe rescue").state
+    nb.run("log.close()")
+    assert (tmp_path / "log").read_text() == "one" and zipfile.ZipFile(tmp_path / "a.zip").read("b") == b"healthy"
+    assert nb.value("os.path.isdir(path)") == "True"
+
+
+def test_a_password_passed_by_position_reaches_no_report(nb):
+    nb.ok(f"def log_in(user, password): {SEGFAULT}")
+    nb.run("log_in('ann', 'madeUp0123')")
+    assert "madeUp0123" not in nb.ok("%safe report --markdown").shown + str(nb.saved_reports())

@@ -115,3 +115,13 @@ def test_a_death_just_after_a_refresh_loses_nothing(nb):
     max(nb.process.children(), key=lambda process: process.num_threads()).kill()
     assert eventually(nb.saved_reports)
     assert nb.value("x") == "1"
+
+
+def test_an_isolated_call_that_an_undo_cuts_short_is_not_called_a_crash(nb, tmp_path):
+    nb.ok("import concurrent.futures as cf, safe_torch, time\ndef job(): open('begun', 'w').close(); time.sleep(99)")
+    nb.ok("call = cf.ThreadPoolExecutor(1).submit(safe_torch.isolated(job))")
+    assert eventually((tmp_path / "begun").exists)
+    nb.ok("x = 1")
+    nb.ok("x = 2")
+    nb.ok(UNDO)
+    assert "ChildProcessError" in nb.value("call.exception(30)")

@@ -32,6 +32,7 @@ class Account:
     locals_worth_keeping: list[str] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     largest: list[Value] | None = None
+    secrets: list[str] = field(default_factory=list)  # to mask in source lines and last words too
     is_whole: bool = False
 
 
@@ -71,6 +72,7 @@ def _steps(
     yield
     own = scopes.users_frames(frames)
     account.in_loop, account.looped_function = scopes.loop_of(own)
+    account.secrets = scopes.secrets_in(own)
     account.scopes, shown = scopes.items_of(own)
     yield
     used = inputs.of_failure(frames, own, shown)

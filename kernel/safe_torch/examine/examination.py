@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 
-from safe_torch.base import linux, parking, procfs
+from safe_torch.base import linux, parking, procfs, secrets
 from safe_torch.base.incident import Child, Incident, Thread, Value
 from safe_torch.evidence import parked, stacks, waits
 from safe_torch.evidence.endings import UNKNOWN_STATUS, signal_name
@@ -113,6 +113,7 @@ class Examination:
         """After the stacks. Where the unwinder found no Python frames, the copy's own stand in."""
         incident = self.incident
         account = self.account = await self.copying.account() or self.account
+        secrets.learn(account.secrets)
         known = {thread.id: thread for thread in incident.threads if thread.process in (None, self.pid)}
         for number, frames in account.stacks.items():
             if number not in known:

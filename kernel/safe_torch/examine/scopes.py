@@ -95,7 +95,7 @@ def loop_of(own: list[FrameType]) -> tuple[bool, str]:
 
 def items_of(own: list[FrameType]) -> tuple[list[Scope], list[Described]]:
     """Outermost first, with the arrays among them. Of many frames, the innermost and those that loop are chosen."""
-    _learn_secrets(own)
+    secrets.learn(secrets_in(own))
     distinct = list({frame.f_code: frame for frame in reversed(own)}.values())  # of a recursion, the innermost call
     found: list[tuple[bool, Scope]] = []
     arrays: list[Described] = []
@@ -179,13 +179,13 @@ def _locals_on_line(frame: FrameType) -> list[str]:
     return [name for name in read if name in changed]
 
 
-def _learn_secrets(own: list[FrameType]) -> None:
+def secrets_in(own: list[FrameType]) -> list[str]:
     """So that a password is masked also after it was passed on under another name."""
     tables = [*(dict(frame.f_locals) for frame in own), *{id(each.f_globals): each.f_globals for each in own}.values()]
     texts = (
         (name, item) for table in tables for name, item in table.items() if type(item) is str and type(name) is str
     )
-    secrets.learn([text for name, text in texts if len(text) <= _LONGEST_TEXT and secrets.is_secret(name, text)])
+    return [text for name, text in texts if len(text) <= _LONGEST_TEXT and secrets.is_secret(name, text)]
 
 
 def _in_words(name: str, item: Any, siblings: dict[str, Any]) -> str:

@@ -238,6 +238,12 @@ class CopyRefused(Tagged, frozen=True):
     incident: Incident | None = None  # of the failure that has no copy
 
 
+class CloseFiles(Tagged, frozen=True):
+    """To the old worker in a rescue: finish writing the files that its successor does not have open, and end."""
+
+    besides: list[tuple[int, int]]  # inodes
+
+
 class Stay(Tagged, frozen=True):
     pass
 
@@ -251,7 +257,9 @@ class Ask(Tagged, frozen=True):
     question: Question
 
 
-Order = Start | Copy | Promote | Work | CopyGranted | CopyRefused | MoveOrder | Stay | ReplaceSnapshot | Ask
+Order = (
+    Start | Copy | Promote | Work | CopyGranted | CopyRefused | MoveOrder | Stay | CloseFiles | ReplaceSnapshot | Ask
+)
 
 # Replies
 
@@ -268,7 +276,8 @@ class SnapshotLink(Tagged, frozen=True):
 
 
 # "rescue" is the failure or else its checkpoint, and "debug" is the failure unless an exception has followed it.
-Source = Literal["latest", "failure", "rescue", "debug"]
+# "rescued frames" is always refused, with no reason if those that the worker has are the last failure's.
+Source = Literal["latest", "failure", "rescue", "debug", "rescued frames"]
 
 
 class CopyWanted(Tagged, frozen=True):

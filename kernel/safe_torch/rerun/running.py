@@ -86,7 +86,7 @@ def _uninterrupted() -> contextlib.AbstractContextManager[None]:
 
 class _Child:
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        self._cleanup, self._pid = cleanup, 0
+        self._cleanup, self._pid, self._parent = cleanup, 0, os.getpid()
         self._status: int | None = None
         self._readers: dict[int, Callable[[bytes], object]] = {}  # for each of our ends that is still open
         self._forwarders: dict[int, output.Forwarder] = {}  # by pipe
@@ -170,6 +170,8 @@ class _Child:
         watch, groups, kills_before = self._watching
         if self._reap(os.WNOHANG):
             assert self._status is not None
+            if os.getpid() != self._parent:  # no Failure, which a sweep would lay at the door of this call's input
+                raise ChildProcessError("This call did not finish: the kernel was set back while it ran.")
             self._drain()
             if self._status == signal.SIGINT:
                 raise KeyboardInterrupt

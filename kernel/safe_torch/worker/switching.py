@@ -1,11 +1,15 @@
 """The healthy worker's part in a refresh, a rescue or an undo: once the cell has ended, it waits to be replaced."""
 
+import contextlib
+import os
 import queue
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
+from safe_torch.base import procfs
+from safe_torch.base.errors import logged
 from safe_torch.protocol import messages, moves
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.worker.kernel import internals, magic
@@ -19,7 +23,7 @@ class SwitchRequests:
     ) -> None:
         self._shell, self._supervisor_link, self._snapshots = shell, supervisor_link, snapshots
         self._gpu_copies, self._use_proc = gpu_copies, use_proc
-        self.verdicts: queue.SimpleQueue[messages.Stay | moves.Leave] = queue.SimpleQueue()
+        self.verdicts: queue.SimpleQueue[messages.Stay | messages.CloseFiles | moves.Leave] = queue.SimpleQueue()
         self.requested: messages.Action | None = None
 
     def request(self, action: messages.Action) -> None:
@@ -57,4 +61,22 @@ class SwitchRequests:
         )
         if isinstance(verdict := self.verdicts.get(), moves.Leave):
             move.leave(self._shell, verdict)
+        if isinstance(verdict, messages.CloseFiles):
+            _close_files_and_end(verdict.besides)
         self._snapshots.after_request(was_cell=True)
+
+
+def _close_files_and_end(besides: list[tuple[int, int]]) -> NoReturn:
+    """What healthy cells wrote must reach the disk, and an archive is unreadable until it is closed."""
+    from safe_torch.worker.descriptors.changed import layers
+
+    with logged("closing the old worker's files"):
+        files = (number for number in procfs.own_descriptors() if os.path.isfile(f"/proc/self/fd/{number}"))
+        numbers = [number for number in files if procfs.inode_of(number) not in besides]
+        writers = layers.Layers().on(numbers)
+        with contextlib.suppress(OSError):
+            layers.flush([], numbers)  # C's streams
+        for writer in writers:
+            with contextlib.suppress(OSError, ValueError, RuntimeError):  # refused after a rollback, or in use
+                writer.close()
+    os._exit(0)

@@ -140,7 +140,7 @@ class Worker:
     def _take_order(self, order: Instruction) -> None:
         """On the agent's thread."""
         match order:
-            case messages.Stay() | moves.Leave():
+            case messages.Stay() | messages.CloseFiles() | moves.Leave():
                 self._switch.verdicts.put(order)
             case messages.ReplaceSnapshot():
                 self._snapshots.replace_soon()

@@ -25,7 +25,7 @@ class Notebook:
         self._timeline = timeline
         self.on_cell_raised: Hook[[str]] = Hook()  # in the main shell, with the exception's name
         self.on_cell_over: Hook[[]] = Hook()  # there, in whatever way
-        self._has_magic_changed_variables = False
+        self._has_magic_changed_variables = self._has_debugged_a_copy = False
         self.next_count = 1
         self.statement: Frame | None = None  # the top-level one that began last
         self.last_begun: Request | None = None
@@ -48,8 +48,8 @@ class Notebook:
     def note_reply(self, request: Request, content: dict[str, Any]) -> None:
         if request.is_execute and "execution_count" in content:
             self.next_count = content["execution_count"] + 1
-            can_be_undone = self._has_magic_changed_variables or not self.has_only_our_magic(request.number or 0)
-            self._has_magic_changed_variables = False
+            can_be_undone = self._has_magic_changed_variables or not self._only_looks(request.number or 0)
+            self._has_magic_changed_variables = self._has_debugged_a_copy = False
             self._timeline.cell_finished(request.number, can_be_undone)
             if request.subshell is None and request.failed:
                 self.on_cell_raised(content.get("ename", ""))
@@ -60,6 +60,9 @@ class Notebook:
 
     def magic_changed_variables(self) -> None:
         self._has_magic_changed_variables = True
+
+    def debugged_a_copy(self) -> None:
+        self._has_debugged_a_copy = True
 
     def note_finished(self, request: Request) -> None:
         if request.kind in ("comm_open", "comm_msg", "comm_close"):
@@ -91,10 +94,14 @@ class Notebook:
     def cells_after(self, last: int | None) -> list[tuple[int, str]]:
         return [(count, code) for count, code in self._history.items() if count > (last or 0)]
 
-    def has_only_our_magic(self, count: int) -> bool:
-        """False for a cell that is no longer remembered."""
-        lines = map(str.split, self._history.get(count, "").splitlines())
-        return {words[0] for words in lines if words and not words[0].startswith("#")} == {"%safe"}
+    def _only_looks(self, count: int) -> bool:
+        """Whether the cell is all `%safe`, `%tb` and the debugging of a copy. False if it is no longer remembered."""
+        lines = [line.partition("#")[0].split() for line in self._history.get(count, "").splitlines()]
+        return any(lines) and all(
+            words[0] in ("%safe", "%tb") or (words == ["%debug"] and self._has_debugged_a_copy)
+            for words in lines
+            if words
+        )
 
     def source_before(self, place: Frame) -> str:
         return "\n".join(self._history.get(place.cell or 0, "").split("\n")[: (place.line or 1) - 1])

@@ -13,9 +13,10 @@ from safe_torch.base import procfs
 from safe_torch.evidence.waits import GilReader
 from safe_torch.protocol import journal
 from safe_torch.protocol.handles import RELAY_IDENTITY
-from safe_torch.protocol.messages import Listening, Promote, Ready, Start, ThreadStarted
+from safe_torch.protocol.messages import CloseFiles, Listening, Promote, Ready, Start, ThreadStarted
+from safe_torch.protocol.moves import Leave
 from safe_torch.supervisor.processes.open_files import WorkersFiles
-from safe_torch.supervisor.processes.process import Process
+from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _generations = itertools.count(1)
@@ -99,6 +100,14 @@ class WorkerHandle:
         """Threads that user code or its libraries started."""
         others = (number for number in procfs.thread_ids(self.pid) if number not in {self.pid, *self.kernel_threads})
         return [n for n in others if (status := procfs.stat(self.pid, n)) and not status.name.startswith("ZMQbg")]
+
+    async def see_off(self, order: Leave | CloseFiles | None, seconds: float) -> None:
+        """For a healthy worker that waits to be replaced."""
+        if order:
+            self.process.send(order)
+            with contextlib.suppress(ProcessFailed):  # It never replies: it ends, crashes or runs out of time.
+                await self.process.receive(seconds)
+        await self.end()
 
     async def end(self) -> None:
         await self.process.kill_and_wait()

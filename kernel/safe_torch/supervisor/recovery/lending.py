@@ -57,7 +57,11 @@ class Lender:
 
     def _choose(self, source: Source) -> Snapshot | str:
         if source == "debug":
-            return self.offer.for_debugging()
+            if snapshot := self.offer.for_debugging():
+                self.offer.notebook.debugged_a_copy()
+            return snapshot
+        if source == "rescued frames":
+            return "" if self.offer.worker_has_frames else "they are not of the last failure"
         if source != "latest":
             return self.offer.for_reading(may_be_checkpoint=source == "rescue")
         if (current := self.store.current) is None:

@@ -4,7 +4,6 @@ Importing, pickling and loading run arbitrary code, so any step can crash or han
 move starts again in new processes.
 """
 
-import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from safe_torch.base import procfs
 from safe_torch.base.incident import State
 from safe_torch.base.words import listed, plain, size_in_words
 from safe_torch.protocol.link import descriptor_pair
+from safe_torch.protocol.messages import CloseFiles
 from safe_torch.protocol.moves import FinishMove, Leave, MoveFinished, Receive, Send, Sent, Step
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notices import Notices
@@ -126,14 +126,10 @@ class Move:
             self._notice.show([plain(f"Moving the variables to a fresh process: {progress}. {way_out}")])
 
     async def _see_off(self, old: WorkerHandle, sent: Sent | None) -> None:
-        """It closes what did not move only if the variables were its own. Otherwise that would alter files."""
+        """Only if the variables were its own does it run their finalizers, which could otherwise delete files."""
         self.relay.pump()
         self.relay.take_on(None)
-        if sent:
-            old.process.send(Leave(sent.moved, sent.left))
-            with contextlib.suppress(ProcessFailed):  # It never replies: it ends, crashes or runs out of time.
-                await old.process.receive(self.timeout)
-        await old.end()
+        await old.see_off(Leave(sent.moved, sent.left) if sent else CloseFiles([]), self.timeout)
 
     async def _finish(self, worker: WorkerHandle, sent: Sent) -> MoveFinished:
         worker.process.send(FinishMove(sent.made_in, sent.cell_numbers, sent.lineage))

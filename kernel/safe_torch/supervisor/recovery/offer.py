@@ -25,6 +25,7 @@ _ENDINGS = {
     "deadlock": "the deadlock was ended",
     "out_of_memory": "memory ran out",
 }
+_RESCUED = "it was rescued"
 _NO_FAILURE = "nothing has failed in this kernel"
 
 
@@ -39,7 +40,8 @@ class _Kept:
     why_no_checkpoint: str = ""
     may_be_damaged: bool = False
     has_outlived_its_gpu: bool = False
-    is_used: bool = False
+    used_by: int | None = None  # the cell of its rescue
+    worker_has_frames: bool = False  # since that rescue
     sentences: list[str] = field(default_factory=list)  # in the incident's report
 
 
@@ -57,7 +59,8 @@ class RescueOffer:
 
     @property
     def has_the_last_whole_gpu_copies(self) -> bool:
-        return self._kept.checkpoint is not None and self._kept.has_outlived_its_gpu
+        kept = self._kept
+        return kept.checkpoint is not None and kept.has_outlived_its_gpu and kept.used_by is None
 
     def make(self, incident: Incident, failed_copy: Process | str, failed_at: float) -> None:
         """`failed_copy` may be the reason why there is none."""
@@ -92,6 +95,25 @@ class RescueOffer:
             self._offer_checkpoint(checkpoint, f"ended in {name}")
 
     def note_snapshot(self, snapshot: Snapshot) -> None:
+        kept = self._kept
+        if kept.checkpoint and kept.used_by is not None and (snapshot.mark.undoable_cell or 0) > kept.used_by:
+            # It stayed in case the rescue was undone at once.
+            kept.checkpoint.is_offered, kept.checkpoint, kept.why_no_checkpoint = False, None, _RESCUED
+        self._offer_if_gpu_died(snapshot)
+
+    def note_undo(self, cell: int) -> list[str]:
+        """Returns a sentence if that cell was the rescue."""
+        kept = self._kept
+        if cell != kept.used_by:
+            return []
+        kept.used_by, kept.worker_has_frames = None, False
+        return [
+            f"The checkpoint of {kept.cell} is gone."
+            if kept.why_no_checkpoint == _RESCUED
+            else "`%safe rescue` repeats it."
+        ]
+
+    def _offer_if_gpu_died(self, snapshot: Snapshot) -> None:
         """A cell whose GPU dies may end like any other. Only the snapshot after it shows that."""
         if snapshot.kind != "after_cell" or not (snapshot.taken.gpu and snapshot.taken.gpu.failure):
             return
@@ -117,13 +139,14 @@ class RescueOffer:
         if newer.checkpoint:
             newer.checkpoint.is_offered = True
         self.store.apply_retention()
-        return f"This replaces what was kept of {older.cell}." if gone and not older.is_used else ""
+        return f"This replaces what was kept of {older.cell}." if gone and older.used_by is None else ""
 
     def note_loss(self, snapshot: Snapshot, reason: str) -> None:
         kept = self._kept
         if snapshot is kept.checkpoint:
             kept.checkpoint, kept.why_no_checkpoint = None, reason
-            self.notices.say(f"the checkpoint of {kept.cell} can no longer be rescued: {reason}.")
+            if kept.used_by is None:
+                self.notices.say(f"the checkpoint of {kept.cell} can no longer be rescued: {reason}.")
         elif snapshot is kept.failed_copy:
             kept.failed_copy = None
             kept.why_no_copy = f"the copy of the process in which {kept.cell} failed is gone, as {reason}"
@@ -137,7 +160,7 @@ class RescueOffer:
         kept = self._kept
         if at_crash:
             return kept.failed_copy or kept.why_no_copy
-        if kept.is_used:
+        if kept.used_by is not None:
             again = " (%safe rescue --at-crash goes back to the failure itself)" if kept.failed_copy else ""
             return f"the rescue of {kept.cell} has been used{again}"
         return kept.checkpoint or kept.failed_copy or self._why_neither()
@@ -147,6 +170,11 @@ class RescueOffer:
         if not may_be_checkpoint:
             return kept.failed_copy or kept.why_no_copy
         return kept.failed_copy or kept.checkpoint or self._why_neither()
+
+    @property
+    def worker_has_frames(self) -> bool:
+        """Whether those of the worker's latest rescue belong to this failure, and not to an older one."""
+        return self._kept.worker_has_frames
 
     def for_debugging(self) -> Snapshot | str:
         """An empty reason means that the newest error is the worker's own."""
@@ -168,7 +196,7 @@ class RescueOffer:
     def use_up(self, snapshot: Snapshot, has_frames: bool) -> tuple[list[str], list[str]]:
         """What to show of a rescue: sentences on the state, and lines on how to go on."""
         kept, point = self._kept, snapshot.taken.point
-        kept.is_used = True
+        kept.used_by, kept.worker_has_frames = self.timeline.now.undoable_cell or 0, has_frames
         _take_out_of_report(kept)
         if not isinstance(point, InsideCell):
             self._newest_error = kept.incident
@@ -177,8 +205,6 @@ class RescueOffer:
                 *self.warnings(snapshot),
                 *self._locals(),
             ], []
-        kept.checkpoint, snapshot.is_offered = None, False
-        self.store.apply_retention()
         if has_frames:
             self.note_exception()  # the worker has left the cell by one
         opening = f"your variables are as they were {self.as_of(snapshot)}, {MOMENT_IN_WORDS[point.moment]}."
@@ -189,7 +215,7 @@ class RescueOffer:
 
     def status(self) -> list[str]:
         kept, lines = self._kept, []
-        if kept.checkpoint:
+        if kept.checkpoint and kept.used_by is None:
             lines.append(f"Checkpoint: %safe rescue gives the variables as they were {self.as_of(kept.checkpoint)}.")
         if kept.failed_copy:
             lines.append(

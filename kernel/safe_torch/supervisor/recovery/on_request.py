@@ -39,7 +39,13 @@ class RequestedSwitches:
     async def run(self, request: SwitchReady, old: WorkerHandle, progress: SwitchProgress) -> None:
         await self._store.wait_for_pending()
         self._request, self._old, self._progress = request, old, progress
-        action = {"refresh": self._refresh, "undo": self._undo}.get(request.action, self._rescue)
+        actions = {
+            "refresh": self._refresh,
+            "rescue": self._rescue,
+            "rescue --at-crash": self._rescue,
+            "undo": self._undo,
+        }
+        action = actions[request.action]
         if request.action == "refresh" and self.offer.has_the_last_whole_gpu_copies:
             action = self._rescue
         try:
@@ -109,7 +115,7 @@ class RequestedSwitches:
         state = await self._go_back(
             snapshot, Circumstances("undo", old=self._old), ends_old_first=not self._store.is_behind
         )
-        sentences = [f"In[{cell}] is undone: your variables are as they were before it."]
+        sentences = [f"In[{cell}] is undone: your variables are as they were before it.", *self.offer.note_undo(cell)]
         return _state_lines(sentences, state, changed)
 
     async def _go_back(self, snapshot: Snapshot, how: Circumstances, ends_old_first: bool = False) -> State:

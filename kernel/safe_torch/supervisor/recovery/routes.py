@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from safe_torch.base.incident import State
 from safe_torch.base.words import listed
-from safe_torch.protocol.messages import Blame, Occasion
+from safe_torch.protocol.messages import Blame, CloseFiles, Occasion
 from safe_torch.supervisor.processes.process import why_it_failed
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.move import Move
@@ -98,7 +98,9 @@ class Routes:
         state = self._state_of(snapshot, how)
         worker, ready = await self.workers.promote(snapshot, how.blame, how.occasion, how.old)
         if how.old:
-            await how.old.end()
+            worker.files.look(worker.pid)
+            inherited = CloseFiles([each.inode for each in worker.files.written or ()])
+            await how.old.see_off(inherited if how.occasion == "rescue" else None, self.move.timeout)
         state.not_restored += ready.not_restored + await self.orphans.reap(
             ready.children, how.idle_workers, successor=worker.pid
         )

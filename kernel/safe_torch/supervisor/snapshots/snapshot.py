@@ -11,11 +11,12 @@ from safe_torch.base.words import listed, size_in_words
 from safe_torch.evidence import memory, packages
 from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.files import OpenFilesAtExit
-from safe_torch.protocol.messages import AfterCell, SnapshotTaken
+from safe_torch.protocol.messages import AfterCell, AtFailure, SnapshotTaken
 from safe_torch.supervisor.processes.process import Process
 from safe_torch.supervisor.snapshots.timeline import Mark, RunningCell
 
 Kind = Literal["after_cell", "checkpoint", "failure"]
+_KINDS: dict[type, Kind] = {AfterCell: "after_cell", InsideCell: "checkpoint", AtFailure: "failure"}
 
 
 class Use(IntEnum):
@@ -45,9 +46,7 @@ class Snapshot:
 
     @property
     def kind(self) -> Kind:
-        if isinstance(self.taken.point, AfterCell):
-            return "after_cell"
-        return "checkpoint" if isinstance(self.taken.point, InsideCell) else "failure"
+        return _KINDS[type(self.taken.point)]
 
     @property
     def is_checkpoint(self) -> bool:

@@ -4,11 +4,15 @@ import ast
 import inspect
 import linecache
 import shlex
+import weakref
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 from IPython.core.error import UsageError
+
+_spared: list[object] = []
 
 
 class Subcommand(NamedTuple):
@@ -47,11 +51,14 @@ def install(shell: Any, subcommands: list[Subcommand], on_variables_changed: Cal
             raise UsageError(
                 f"%safe does not know {name!r}. Use: {' | '.join(each.synopsis for each in table.values())}"
             )
-        before = _bindings(shell)
+        before = dict(shell.user_ns)
         try:
             table[name].run(arguments)
         finally:
-            if _bindings(shell) != before:
+            now = dict(shell.user_ns)
+            if replaced := {name: value for name, value in before.items() if now.get(name, now) is not value}:
+                _spare_from_finalizers(replaced, shell.user_ns)
+            if replaced or now.keys() != before.keys():
                 on_variables_changed()
 
     def complete(context: CompletionContext) -> SimpleMatcherResult:
@@ -89,8 +96,18 @@ def _words(line: str) -> list[str]:
     return words
 
 
-def _bindings(shell: Any) -> dict[object, int]:
-    return {name: id(value) for name, value in list(shell.user_ns.items())}
+def _spare_from_finalizers(replaced: dict[Any, Any], namespace: dict[Any, Any]) -> None:
+    """A rescued or loaded value refers to the same files as the one that it replaces, whose end could delete them."""
+    from safe_torch.base import objects
+
+    for found in objects.walk(replaced, skip=[namespace]):
+        has_method = any(isinstance(vars(kind).get("__del__"), FunctionType) for kind in type(found.item).__mro__)
+        if has_method or any(isinstance(each.__callback__, weakref.finalize) for each in _references_to(found.item)):
+            _spared.append(found.item)
+
+
+def _references_to(item: object) -> list[weakref.ref[Any]]:
+    return [each for each in weakref.getweakrefs(item) if issubclass(type(each), weakref.ref)]  # and not proxies
 
 
 def _help(table: dict[str, Subcommand]) -> str:

@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from safe_torch.base.words import listed
 from safe_torch.protocol.messages import Action
 from safe_torch.worker.kernel.magic import Subcommand
-from safe_torch.worker.post_mortem.frames import locals_of
+from safe_torch.worker.post_mortem.frames import cut_our_end_off, locals_of
 from safe_torch.worker.services import Services
 
 _LAST_ERROR = ("last_type", "last_value", "last_traceback", "last_exc")
@@ -59,6 +59,7 @@ def _extend_debugging(services: Services) -> None:
         from safe_torch.worker.post_mortem import debugging
 
         if not (force and debugging.debug_failure(services)):
+            cut_our_end_off(vars(sys).get("last_traceback"))
             open_debugger(force)
 
     def tb(line: str) -> None:

@@ -27,7 +27,7 @@ _COMPLETION_SECONDS = 2.0
 
 def rescue(services: Services, names: list[str], rescued_frames: list[FrameType]) -> None:
     """After a rescue of the checkpoint, its frames come first: their locals are linked to the present variables."""
-    namespace, at_hand = services.shell.user_ns, locals_of(rescued_frames)
+    namespace, at_hand = services.shell.user_ns, _at_hand(services, rescued_frames)
     names, sentences = list(dict.fromkeys(names)), []
     values = {name: at_hand[name] for name in names if name in at_hand}
     if values:
@@ -55,12 +55,23 @@ def rescue(services: Services, names: list[str], rescued_frames: list[FrameType]
 
 
 def names_on_offer(services: Services, rescued_frames: list[FrameType]) -> list[str]:
-    names = list(locals_of(rescued_frames))
+    names = list(_at_hand(services, rescued_frames))
     try:
         with services.copies.start("rescue", _send, [], {}) as copy:
             return names + (copy.connection.recv() if copy.connection.poll(_COMPLETION_SECONDS) else [])
     except (NoCopy, EOFError, ConnectionError):
         return names
+
+
+def _at_hand(services: Services, rescued_frames: list[FrameType]) -> dict[str, Any]:
+    """They outlast the offer, and must not stand in for the locals of a newer failure."""
+    try:
+        if rescued_frames:
+            services.copies.start("rescued frames", _send, [], {})
+    except NoCopy as refusal:
+        if not str(refusal):
+            return locals_of(rescued_frames)
+    return {}
 
 
 def _copy(services: Services, names: list[str], into: dict[str, Any], known: list[str]) -> tuple[ThrowawayCopy, Losses]:

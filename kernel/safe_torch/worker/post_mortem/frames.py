@@ -28,6 +28,17 @@ def as_traceback(frames: list[FrameType]) -> TracebackType | None:
     return traceback
 
 
+def cut_our_end_off(traceback: TracebackType | None) -> None:
+    """An error that we raise, such as a Failure, is to be debugged where the user called us."""
+    last_of_theirs = None
+    while traceback:
+        if not _module(traceback.tb_frame).startswith("safe_torch."):
+            last_of_theirs = traceback
+        traceback = traceback.tb_next
+    if last_of_theirs:
+        last_of_theirs.tb_next = None
+
+
 def locals_of(frames: list[FrameType]) -> dict[str, Any]:
     """Of the user's functions. Where several have a name, the innermost counts."""
     found: dict[str, Any] = {}
