@@ -41,21 +41,12 @@ def leak():
 """
 
 
-class SlowNotebook(Notebook):
-    """Emulation is some twenty times slower."""
-
+class Prepared(Notebook):
     def __init__(self, folder, **options):
-        super().__init__(folder, unwind_seconds=200, recovery_seconds=200, stall_seconds=0, **options)
-        # Return addresses are signed, as in the newer distributions.
+        super().__init__(folder, **options)
+        # As the newer distributions build theirs. Only some processors then sign return addresses: see `boot`.
         self.load_native(VICTIM, flags=["-g", *["-mbranch-protection=standard"] * (platform.machine() == "aarch64")])
         self.ok(WORK)
-
-    def await_kernel(self):
-        self.client.wait_for_ready(300)
-        super().await_kernel()
-
-    def wait_until(self, condition, seconds=60):
-        return super().wait_until(condition, 5 * seconds)
 
     def culprit(self):
         """The functions on the failing thread's stack, in the newest report."""
@@ -66,7 +57,7 @@ class SlowNotebook(Notebook):
 @pytest.fixture(scope="module")
 def nb(tmp_path_factory):
     assert os.getuid() != 0 and Path("/proc/sys/kernel/yama/ptrace_scope").read_text() == "1\n"
-    notebook = SlowNotebook(tmp_path_factory.mktemp("guest"))
+    notebook = Prepared(tmp_path_factory.mktemp("guest"))
     yield notebook
     notebook.close()
 
@@ -122,7 +113,7 @@ def contained(tmp_path, request):
     group.mkdir()
     (group / "memory.max").write_text("600M")
     (group / "memory.oom.group").write_text(request.param)
-    notebook = SlowNotebook(tmp_path, launch={"preexec_fn": lambda: (group / "cgroup.procs").write_text("0")})
+    notebook = Prepared(tmp_path, launch={"preexec_fn": lambda: (group / "cgroup.procs").write_text("0")})
     notebook.kills = lambda: int((group / "memory.events").read_text().split("oom_kill ")[1].split()[0])
     yield notebook
     notebook.close()
