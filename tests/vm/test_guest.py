@@ -2,6 +2,7 @@
 
 import os
 import platform
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -109,8 +110,7 @@ def test_a_childs_crash_has_native_frames(nb):
 @pytest.fixture
 def contained(tmp_path, request):
     """A kernel in a cgroup of 600 MiB. The parameter is its `memory.oom.group`."""
-    group = Path("/sys/fs/cgroup/user", tmp_path.name)
-    group.mkdir()
+    group = Path(tempfile.mkdtemp(dir="/sys/fs/cgroup/user"))
     (group / "memory.max").write_text("600M")
     (group / "memory.oom.group").write_text(request.param)
     notebook = Prepared(tmp_path, launch={"preexec_fn": lambda: (group / "cgroup.procs").write_text("0")})
@@ -122,15 +122,18 @@ def contained(tmp_path, request):
 @pytest.mark.parametrize("contained", ["0", "1"], indirect=True)
 def test_memory_a_leak_is_stopped_before_the_system_kills(contained):
     nb = contained
-    for _ in range(2):
+    for is_first in (True, False):
         cell = nb.run("kept += 1; leak()")
         assert cell.ename == "OutOfMemory" and "container's limit" in cell.report, cell.shown
         assert "leak" in nb.culprit() and "PyEval_EvalCode" in nb.culprit(), cell.shown
         assert nb.value("int(kept.sum())") == "10"
-        nb.ok("%safe rescue steps")
-        assert nb.value("len(steps) > 20") == "True"
+        assert "_asyncio" not in cell.report
+        if is_first:  # in so small a container, a later copy may have to give way
+            nb.ok("%safe rescue steps")
+            assert nb.value("len(steps) > 20") == "True"
     cell = nb.ok("try: safe_torch.isolated(leak)()\nexcept safe_torch.Failure: pass")
     assert "isolated call was killed" in cell.shown
+    assert nb.run("child = multiprocessing.Process(target=leak); child.start(); child.join()").ename == "OutOfMemory"
     assert nb.run("work(lib.fall)").ename == "NativeCrash" and nb.culprit()[:2] == ["store", "fall"]
     assert nb.kills() == 0
 
@@ -148,4 +151,4 @@ def test_memory_the_system_kills_the_worker_and_spares_the_snapshot(contained):
     assert eventually(lambda: worker.status() == "zombie", 200)
     nb.process.resume()
     assert name_of(snapshot) == "snapshot" and nb.kills() >= 1
-    assert nb.wait(cell).ename == "OutOfMemory" and nb.value("len(large)") == "300000000", cell.shown
+    assert "ran out of memory" in nb.wait(cell).shown and nb.value("len(large)") == "300000000", cell.shown

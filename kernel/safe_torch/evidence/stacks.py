@@ -31,7 +31,7 @@ def without_handlers(frames: list[Frame], program_counter: int) -> list[Frame]:
 def without_wait_for_gil(frames: list[Frame]) -> list[Frame]:
     """Start where a thread asked for the GIL, if that is what it waits for."""
     waiting = list(itertools.takewhile(in_libc, frames))
-    asking = list(itertools.takewhile(in_interpreter, frames[len(waiting) :]))
+    asking = list(itertools.takewhile(lambda each: in_interpreter(each) and not _is_loop(each), frames[len(waiting) :]))
     is_waiting = asking and any("pthread_cond_timedwait" in frame.function for frame in waiting)
     return frames[len(waiting) + len(asking) :] if is_waiting else frames
 

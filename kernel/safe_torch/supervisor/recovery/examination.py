@@ -23,7 +23,7 @@ from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.relay import Relay
 from safe_torch.supervisor.lifecycle import Failure
-from safe_torch.supervisor.processes.process import Process, ProcessFailed
+from safe_torch.supervisor.processes.process import Process, ProcessFailed, send_signal
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery import query_values
 from safe_torch.supervisor.reporting.inspector import Inspector
@@ -45,6 +45,9 @@ _STOPPING_SECONDS, _EXIT_SECONDS, _LETTING_GO_SECONDS = 0.5, 2.0, 5.0
 _METHODS: tuple[Method, ...] = ("attach", "passive", "native")
 _MOST_WORDS = 60
 _SUSPECT_CELLS = 2
+# Near a real limit, looking must not be what reaches it: with `memory.oom.group` the system then kills everything.
+_ROOM_FOR_PYSTACK, _ROOM_FOR_A_COPY, _LAST_ROOM = 160 << 20, 48 << 20, 12 << 20
+_ROOM_CHECK_SECONDS = 0.003
 
 
 class Examined(NamedTuple):
@@ -83,6 +86,23 @@ class _WorkerExamination:
         self._why_no_copy = ""
 
     async def run(self) -> Examined:
+        if self._incident.kind != "out_of_memory":
+            return await self._run()
+        # A leak, in the worker or in a child, would use up the margin in the time that we take to begin.
+        self._worker.process.signal(signal.SIGSTOP)
+        children = procfs.descendants(self._worker.pid)
+        running = [pid for pid in children if (status := procfs.stat(pid)) and status.state != "T"]
+        for pid in running:
+            send_signal(pid, signal.SIGSTOP)
+        guarding = asyncio.create_task(self._keep_within_memory({*procfs.children(os.getpid()), *children}))
+        try:
+            return await self._run()
+        finally:
+            guarding.cancel()
+            for pid in running:
+                send_signal(pid, signal.SIGCONT)
+
+    async def _run(self) -> Examined:
         examiner, worker, incident = self._examiner, self._worker, self._incident
         incident.memory = examiner.memory_guard.measurements(worker) if examiner.use_proc else None
         self._note_request()
@@ -110,6 +130,14 @@ class _WorkerExamination:
         incident.is_kept = self._copy is not None
         return Examined(incident, self._copy, "" if self._copy else self._why_no_copy or self._why_it_is_gone())
 
+    async def _keep_within_memory(self, earlier: set[int]) -> None:
+        """Ends the unwinder and the copies, if they come close to the limit."""
+        while True:
+            await asyncio.sleep(_ROOM_CHECK_SECONDS)
+            if self._examiner.memory_guard.room() < _LAST_ROOM:
+                for pid in set(procfs.children(os.getpid())) - earlier:
+                    send_signal(pid, signal.SIGKILL)
+
     async def _examine_alive(self) -> None:
         examiner, worker, incident = self._examiner, self._worker, self._incident
         steps = Examination(examiner.inspector, worker.pid, incident, worker.gil, self._proof)
@@ -123,7 +151,10 @@ class _WorkerExamination:
                 is_copied = await self._freeze(steps)
                 self._note_request()  # again: a cell can end while another thread fails
                 examiner.relay.take_on(None)
-                if not steps.parked:
+                if incident.kind == "out_of_memory" and is_copied and examiner.memory_guard.room() < _ROOM_FOR_PYSTACK:
+                    await steps.read_stacks(("native",), self._blamed(steps))  # the copy has the Python frames
+                    incident.gaps.append("Python frames of other threads, because memory was too short to read them")
+                elif not steps.parked:
                     together.create_task(steps.read_stacks(_METHODS, self._blamed(steps)))
                 if is_copied:
                     await self._question_copy(steps, self._blamed(steps))
@@ -148,14 +179,18 @@ class _WorkerExamination:
     async def _freeze(self, steps: Examination) -> bool:
         """Leaves the worker stopped. Says whether it was copied first."""
         worker, seconds = self._worker, examination.GIL_SECONDS
-        if self._incident.kind == "out_of_memory":
-            seconds = min(seconds, self._examiner.memory_guard.seconds_to_spare())
         try:
             if self._incident.snapshot_timeout is not None:
                 raise CopyFailed("the process was stuck in taking a snapshot")
             if not (self._wants_copy and self._agent):
                 raise CopyFailed("the process was not ready to be copied")
-            await steps.make_copy(self._agent, self._spare_thread(steps), seconds)
+            taker, guard = self._spare_thread(steps), self._examiner.memory_guard
+            if self._incident.kind == "out_of_memory":
+                if guard.room() < _ROOM_FOR_A_COPY:
+                    raise CopyFailed("there was no memory left for a copy")
+                seconds = min(seconds, guard.seconds_to_spare() / 2)
+                worker.process.signal(signal.SIGCONT)
+            await steps.make_copy(self._agent, taker, seconds)
             return True
         except CopyFailed as obstacle:
             self._why_no_copy = str(obstacle)

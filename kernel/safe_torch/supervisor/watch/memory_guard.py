@@ -1,6 +1,7 @@
 """Near a limit: warn, give up the snapshots that are to blame, the least useful first, and then stop the cell."""
 
 import contextlib
+import math
 import os
 import signal
 import time
@@ -23,6 +24,7 @@ from safe_torch.supervisor.snapshots.snapshot import Snapshot, Use
 from safe_torch.supervisor.snapshots.store import SnapshotStore
 
 _FASTEST_GROWTH = 4 << 30  # bytes a second
+_SHORTEST_PAUSE = 0.002
 _WARN_AT, _CALM_AT = 0.85, 0.75
 _REAL_LIMITS = ("cgroup", "machine")
 _RECHECK_SECONDS = 30  # a container's limit can be changed
@@ -68,16 +70,21 @@ class MemoryGuard:
         pause = 1.0
         for limit in self._limits:
             used = self._used[limit.source] = limit.used()
-            if used >= _WARN_AT * limit.size and self.store.kept_for(Use.UNDO):
+            # They take a moment to go, which must be over by the time that the cell has to be stopped.
+            if used >= min(_WARN_AT * limit.size, limit.size - 2 * limit.margin) and self.store.kept_for(Use.UNDO):
                 self.store.give_up(Use.UNDO, "memory was short")
-                return 0.025
+                return _SHORTEST_PAUSE
             self._warn(limit, used)
             if limit.source == "advice":
                 continue
             room = limit.size - limit.margin - used
             if room <= 0 and not self._is_freeing():
                 self._act(limit, worker, -room, self._with_children - before)
-            pause = min(pause, max(room / _FASTEST_GROWTH, 0.025 if self.ledger.foreground() else 0.1))
+            # What a leak takes between two looks comes out of the room that examining it needs.
+            if limit.source == "cgroup" and self._with_children > before:
+                pause = min(pause, max(room / _FASTEST_GROWTH / 2, _SHORTEST_PAUSE))
+            else:
+                pause = min(pause, max(room / _FASTEST_GROWTH, 0.025 if self.ledger.foreground() else 0.1))
         return pause
 
     def _recent_children(self) -> list[int]:
@@ -168,10 +175,14 @@ class MemoryGuard:
             result.oom_kills, self._kills_at_start = kills - self._kills_at_start, kills
         return result
 
+    def room(self) -> float:
+        """The bytes that are left before the system would kill."""
+        rooms = (limit.size - limit.used() for limit in self._limits if limit.source in _REAL_LIMITS)
+        return min(rooms, default=math.inf)
+
     def seconds_to_spare(self) -> float:
         """How long a stopped worker may run again before a real limit could be reached."""
-        rooms = [limit.size - limit.used() for limit in self._limits if limit.source in _REAL_LIMITS]
-        return max(0.0, min([0.25, *(room / _FASTEST_GROWTH for room in rooms)]))
+        return max(0.0, min(0.25, self.room() / _FASTEST_GROWTH))
 
     def no_room_for_a_copy_of(self, snapshot: Snapshot) -> str:
         needed = memory.resident([snapshot.process.pid])
