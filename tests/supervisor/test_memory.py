@@ -114,6 +114,16 @@ def test_a_cell_is_stopped_before_the_containers_limit(open_notebook, tmp_path):
     assert nb.value("kept") == "1"
 
 
+def test_where_the_container_dies_whole_a_failed_copy_near_the_limit_makes_way_for_a_cell(open_notebook, tmp_path):
+    nb = open_notebook(proc_self=version_2(tmp_path))
+    write_tree(tmp_path, {"fs/pod/box/memory.oom.group": 1})
+    nb.crash("step = 7")
+    nb.ok("1")
+    write_tree(tmp_path, {"fs/pod/memory.current": 750 * MIB})
+    nb.ok("%safe rescue step")
+    assert nb.value("step") == "7" and "container's limit" in nb.run("%safe rescue step").shown
+
+
 def test_a_neighbour_filling_the_container_stops_no_cell(open_notebook, tmp_path):
     nb = open_notebook(proc_self=version_2(tmp_path))
     cell = nb.ok("import time\nwith open('fs/pod/memory.current', 'w') as f: print(899 << 20, file=f)\ntime.sleep(2)")

@@ -122,15 +122,15 @@ def contained(tmp_path, request):
 @pytest.mark.parametrize("contained", ["0", "1"], indirect=True)
 def test_memory_a_leak_is_stopped_before_the_system_kills(contained):
     nb = contained
-    for is_first in (True, False):
+    for _ in range(2):
         cell = nb.run("kept += 1; leak()")
         assert cell.ename == "OutOfMemory" and "container's limit" in cell.report, cell.shown
         assert "leak" in nb.culprit() and "PyEval_EvalCode" in nb.culprit(), cell.shown
-        assert nb.value("int(kept.sum())") == "10"
         assert "_asyncio" not in cell.report
-        if is_first:  # in so small a container, a later copy may have to give way
-            nb.ok("%safe rescue steps")
-            assert nb.value("len(steps) > 20") == "True"
+        rescue = nb.run("%safe rescue steps")
+        assert nb.value("int(kept.sum())") == "10"
+        # In so small a container, the copy may have had to give way already.
+        assert "memory was short" in cell.shown + rescue.shown or nb.value("len(steps) > 20") == "True", rescue.shown
     cell = nb.ok("try: safe_torch.isolated(leak)()\nexcept safe_torch.Failure: pass")
     assert "isolated call was killed" in cell.shown
     assert nb.run("child = multiprocessing.Process(target=leak); child.start(); child.join()").ename == "OutOfMemory"

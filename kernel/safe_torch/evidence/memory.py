@@ -44,6 +44,10 @@ class Cgroup:
             used = (used_of_both or 0) - (self._number("memory.usage_in_bytes") or 0)
         return free_on_machine if allowed is None else max(0, min(free_on_machine, allowed - used))
 
+    def dies_whole(self) -> bool:
+        """At its limit the system kills every process in it, as Kubernetes asks."""
+        return self._number("memory.oom.group") == 1
+
     def oom_kills(self) -> int | None:
         name = "memory.events" if self.version == 2 else "memory.oom_control"
         count = procfs.fields(str(self.folder / name)).get("oom_kill")

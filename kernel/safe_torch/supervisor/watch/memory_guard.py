@@ -26,6 +26,7 @@ from safe_torch.supervisor.snapshots.store import SnapshotStore
 _FASTEST_GROWTH = 4 << 30  # bytes a second
 _SHORTEST_PAUSE = 0.002
 _WARN_AT, _CALM_AT = 0.85, 0.75
+_POST_MORTEM_COMMANDS = ("%safe", "%debug", "%tb")
 _REAL_LIMITS = ("cgroup", "machine")
 _RECHECK_SECONDS = 30  # a container's limit can be changed
 
@@ -55,6 +56,18 @@ class MemoryGuard:
         if self.settings.use_proc and (worker := self.lifecycle.worker):
             self._kills_at_start, self._at_rest = memory.oom_kills(self._groups), None
             self._own_at_start = self._own = memory.resident([worker.pid])
+            if self.store.kept_for(Use.POST_MORTEM):
+                self._make_room_for_the_cell()
+
+    def _make_room_for_the_cell(self) -> None:
+        """A failed copy may fill the limit, and a cell could use up the rest before our next look. Mostly the system
+        would then kill only the copy."""
+        request = self.ledger.foreground()
+        reads_the_copy = request and str(request.content.get("code")).lstrip().startswith(_POST_MORTEM_COMMANDS)
+        if not reads_the_copy and any(group.dies_whole() for group in self._groups):
+            for limit in self._limits:
+                if limit.source == "cgroup" and limit.used() > limit.size - 2 * limit.margin:
+                    self.store.give_up(Use.POST_MORTEM, f"it was given up to stay within {limit.words}")
 
     async def look(self) -> float:
         worker = self.lifecycle.serving_worker
