@@ -18,7 +18,7 @@ replies = st.one_of(
     st.builds(messages.SnapshotLink, any_text),
     st.builds(messages.Failed, any_text),
     st.builds(messages.Listening, st.dictionaries(any_text, any_text, max_size=2)),
-    st.builds(moves.MoveProgress, st.just(moves.Step("variable", "x" * 3000)), st.integers()),
+    st.builds(moves.MoveProgress, st.just(moves.MoveStep("variable", "x" * 3000)), st.integers()),
 )
 
 

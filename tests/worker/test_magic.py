@@ -11,7 +11,7 @@ def completions(nb, code):
     ("code", "expected"),
     [
         ("%safe st", ["status"]),
-        ("%safe rep", ["report"]),
+        ("%safe rep", ["report", "repro"]),
         ("x = 1\n%safe  ref", ["refresh"]),
         ("%safe report ", ["--markdown"]),
         ("%safe report --m", ["--markdown"]),

@@ -9,7 +9,7 @@ from safe_torch.protocol.gpu import GpuFetch
 from safe_torch.protocol.tagged import Tagged
 
 
-class Step(msgspec.Struct, frozen=True):
+class MoveStep(msgspec.Struct, frozen=True):
     """Of a move."""
 
     kind: Literal["", "setting", "import", "survey", "state", "variable", "many", "walk"]
@@ -19,7 +19,7 @@ class Step(msgspec.Struct, frozen=True):
 class Send(Tagged, frozen=True):
     """To a snapshot's copy, with the stream to write the variables to."""
 
-    skipped: list[tuple[Step, str]]  # what crashed or hung an earlier attempt, and how
+    skipped: list[tuple[MoveStep, str]]  # what crashed or hung an earlier attempt, and how
     fetched: GpuFetch
     files_at_exit: OpenFilesAtExit | None = None  # None while the old worker lives, and its files are still its own
     is_current: bool = True  # whether no code has run since the snapshot was taken
@@ -52,7 +52,7 @@ class Leave(Tagged, frozen=True):
 
 
 class MoveProgress(Tagged, frozen=True):
-    step: Step
+    step: MoveStep
     size: int
 
 

@@ -24,7 +24,7 @@ from safe_torch.supervisor.front.publisher import Publisher
 from safe_torch.supervisor.front.relay import Relay
 from safe_torch.supervisor.front.screen import Screen
 from safe_torch.supervisor.front.stop_offer import StopOffer
-from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.lifecycle import Alarm, Lifecycle
 from safe_torch.supervisor.processes.process import Reaper
 from safe_torch.supervisor.processes.spawning import Spawned, Spawner
 from safe_torch.supervisor.recovery.after_failure import Recovery
@@ -92,7 +92,7 @@ class Supervisor:
         self.store = SnapshotStore(
             self.reaper, self.timeline, self.settings.recovery_seconds, self.settings.undo_memory
         )
-        self.on_failure: Hook[[Failure]] = Hook()
+        self.on_failure: Hook[[Alarm]] = Hook()
         self._build_front(connection, ports, spawner)
         self._build_reporting(problems)
         self._build_watches(spawner)
@@ -198,7 +198,7 @@ class Supervisor:
         young = f"the cell had run for less than {interval:g} s (SafeTorch.checkpoint_seconds)"
         return self.checkpoint_clock.why_none or young
 
-    def _recover(self, failure: Failure) -> None:
+    def _recover(self, failure: Alarm) -> None:
         self.switch.from_failed_worker(ERROR_NAMES[failure.kind], functools.partial(self.recovery.run, failure))
 
     def _join(self) -> None:

@@ -49,7 +49,7 @@ class IllegalTransition(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Failure:
+class Alarm:
     """A watch's word that the worker has died, or must."""
 
     kind: Kind

@@ -9,7 +9,7 @@ from safe_torch.protocol.questions import LargestValues, UntouchedValues
 from safe_torch.supervisor.front.answers import Answers
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.notices import Report
-from safe_torch.supervisor.lifecycle import Failure
+from safe_torch.supervisor.lifecycle import Alarm
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.blame import Suspicions
 from safe_torch.supervisor.recovery.examination import Examiner
@@ -35,14 +35,19 @@ class Recovery:
         self._store, self._suspicions = self.routes.store, Suspicions()
         self.routes.on_new_process.add(self._suspicions.note_new_process)
 
-    async def run(self, failure: Failure, worker: WorkerHandle, progress: SwitchProgress) -> None:
+    async def run(self, failure: Alarm, worker: WorkerHandle, progress: SwitchProgress) -> None:
         failed_at = time.monotonic()
         self._suspicions.note_threads(worker.pid, self._store.newest)
         incident, failed_copy, why_no_copy = await self.examiner.examine_and_copy(worker, failure)
-        files = OpenFilesAtExit(worker.files.written, time.time())
-        snapshot = await self._store.wait_for_pending()
-        written_files = WrittenFiles(worker, snapshot, self.notebook, incident)
-        self.offer.make(incident, failed_copy or why_no_copy, failed_at)
+        try:
+            files = OpenFilesAtExit(worker.files.written, time.time())
+            snapshot = await self._store.wait_for_pending()
+            written_files = WrittenFiles(worker, snapshot, self.notebook, incident)
+            self.offer.make(incident, failed_copy or why_no_copy, failed_at)
+        except BaseException:
+            if failed_copy:
+                failed_copy.kill()
+            raise
         self._store.note_files_at_exit(files)
         successor, incident.state = progress.outcome = await self._roll_back(snapshot, incident)
         if successor and not incident.state.lost_cells:
@@ -55,7 +60,7 @@ class Recovery:
         self.answers.after_failure(report, then_debug=bool(successor and successor.debugs_failures))
 
     async def report_failed_start(self, worker: WorkerHandle | None, error: Exception) -> Report:
-        incident = await self.examiner.examine(worker, Failure("crash")) if worker else Incident("exit")
+        incident = await self.examiner.examine(worker, Alarm("crash")) if worker else Incident("exit")
         incident.activity = "start-up"
         if isinstance(error, OSError):
             incident.last_words.append(str(error))

@@ -22,7 +22,7 @@ from safe_torch.protocol.questions import AGENT
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.relay import Relay
-from safe_torch.supervisor.lifecycle import Failure
+from safe_torch.supervisor.lifecycle import Alarm
 from safe_torch.supervisor.processes.process import Process, ProcessFailed, send_signal
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery import query_values
@@ -31,7 +31,7 @@ from safe_torch.supervisor.tasks import internal_error
 from safe_torch.supervisor.watch.locator import helpers_of
 from safe_torch.supervisor.watch.memory_guard import MemoryGuard
 
-Examine = Callable[[WorkerHandle, Failure], Awaitable[Incident]]
+Examine = Callable[[WorkerHandle, Alarm], Awaitable[Incident]]
 
 _ACTIVITIES = {
     "execute_request": "cell",
@@ -67,22 +67,28 @@ class Examiner:
     take_dump: Callable[[], str]
     fetch_from_gpu: Callable[[WorkerHandle], Awaitable[None]]
 
-    async def examine(self, worker: WorkerHandle, failure: Failure) -> Incident:
+    async def examine(self, worker: WorkerHandle, failure: Alarm) -> Incident:
         """For a worker that was starting or leaving, and has no variables worth a copy."""
         return (await _WorkerExamination(self, worker, failure, wants_copy=False).run()).incident
 
-    async def examine_and_copy(self, worker: WorkerHandle, failure: Failure) -> Examined:
-        return await _WorkerExamination(self, worker, failure, wants_copy=True).run()
+    async def examine_and_copy(self, worker: WorkerHandle, failure: Alarm) -> Examined:
+        steps = _WorkerExamination(self, worker, failure, wants_copy=True)
+        try:
+            return await steps.run()
+        except BaseException:
+            if steps.copy:
+                steps.copy.kill()
+            raise
 
 
 class _WorkerExamination:
-    def __init__(self, examiner: Examiner, worker: WorkerHandle, failure: Failure, wants_copy: bool) -> None:
+    def __init__(self, examiner: Examiner, worker: WorkerHandle, failure: Alarm, wants_copy: bool) -> None:
         self._examiner, self._worker, self._proof, self._wants_copy = examiner, worker, failure.waits, wants_copy
         self._incident = Incident(failure.kind, snapshot_timeout=failure.snapshot_timeout)
         self._cell_thread = worker.pid
         self._agent = next((n for n in procfs.thread_ids(worker.pid) if worker.thread_names.get(n) == AGENT), 0)
         self._parked: parked.Parked | None = None
-        self._copy: Process | None = None
+        self.copy: Process | None = None
         self._why_no_copy = ""
 
     async def run(self) -> Examined:
@@ -127,8 +133,8 @@ class _WorkerExamination:
             incident.warnings = query_values.numpy_warnings(examiner.relay.printed.text)
         examiner.inspector.annotate(incident.threads, worker, self._cell_thread)
         self._note_suspects()
-        incident.is_kept = self._copy is not None
-        return Examined(incident, self._copy, "" if self._copy else self._why_no_copy or self._why_it_is_gone())
+        incident.is_kept = self.copy is not None
+        return Examined(incident, self.copy, "" if self.copy else self._why_no_copy or self._why_it_is_gone())
 
     async def _keep_within_memory(self, earlier: set[int]) -> None:
         """Ends the unwinder and the copies, if they come close to the limit."""
@@ -160,14 +166,14 @@ class _WorkerExamination:
                     await self._question_copy(steps, self._blamed(steps))
             await steps.read_account()
         finally:
-            steps.copying.close(keep=self._copy is not None)
+            steps.copying.close(keep=self.copy is not None)
         if incident.memory:
             incident.memory.address_space_limit = memory.address_space_limit(worker.pid)
             incident.memory.largest = steps.account.largest or []
             incident.memory.largest_before_cell = incident.kind == "out_of_memory" and steps.account.largest is None
         if incident.kind == "forced_stop":
             incident.helpers = helpers_of(worker, incident.threads, self._cell_thread)
-        if incident.kind == "crash" and (self._copy or not is_copied):  # a copy that died may have spoken too
+        if incident.kind == "crash" and (self.copy or not is_copied):  # a copy that died may have spoken too
             examiner.relay.pump()
             self._note_last_words()  # again, for what came through another process
         await self._fetch_from_gpu(steps)
@@ -230,13 +236,13 @@ class _WorkerExamination:
                 os.close(theirs)
             copy.identify(steps.copying.pid)
             await copy.expect(Dormant, _LETTING_GO_SECONDS)
-            self._copy = copy
+            self.copy = copy
         except CopyFailed as obstacle:
             self._why_no_copy = str(obstacle)
         except ProcessFailed as failure:
             self._why_no_copy = f"the process was too damaged to be kept ({failure})"
         finally:
-            if not self._copy:
+            if not self.copy:
                 copy.kill()
 
     async def _fetch_from_gpu(self, steps: Examination) -> None:

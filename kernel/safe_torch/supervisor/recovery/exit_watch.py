@@ -9,7 +9,7 @@ from safe_torch.evidence import waits
 from safe_torch.evidence.activity import Activity
 from safe_torch.evidence.endings import UNKNOWN_STATUS
 from safe_torch.examine import unwinding
-from safe_torch.supervisor.lifecycle import Failure
+from safe_torch.supervisor.lifecycle import Alarm
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.examination import Examine
 from safe_torch.supervisor.reporting.inspector import Inspector
@@ -32,7 +32,7 @@ class ExitWatch:
         """For the next kernel of this notebook, since no front end is listening any more."""
         exited, incident = worker.process.exited, self._unfinished
         if self._examination is None and exited.done() and -exited.result() in parking.FATAL:
-            self._examination = asyncio.ensure_future(self._examine(worker, Failure("crash")))
+            self._examination = asyncio.ensure_future(self._examine(worker, Alarm("crash")))
         if self._examination and (await asyncio.wait([self._examination], timeout=_EXAMINATION_SECONDS))[0]:
             incident = self._examination.result()
             incident.activity = "shutdown"
@@ -48,7 +48,7 @@ class ExitWatch:
         await asyncio.sleep(_ORDINARY_EXIT_SECONDS)
         while True:
             if self._use_proc and procfs.parked_threads(worker.pid):
-                self._examination = asyncio.ensure_future(self._examine(worker, Failure("crash")))
+                self._examination = asyncio.ensure_future(self._examine(worker, Alarm("crash")))
                 await asyncio.shield(self._examination)  # it ends the worker, which ends this watch
                 return
             if self._use_proc and worker.is_leaving and await self._is_proven_hang(worker):

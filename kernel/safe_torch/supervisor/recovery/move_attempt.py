@@ -7,16 +7,16 @@ from collections.abc import Callable
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
 from safe_torch.protocol.messages import Reply
-from safe_torch.protocol.moves import MoveProgress, OtherEndLeft, Sent, Step
+from safe_torch.protocol.moves import MoveProgress, MoveStep, OtherEndLeft, Sent
 from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
 _LONGEST_IMPORT = 40  # times the timeout
-_NO_STEP = Step("", "")
+_NO_STEP = MoveStep("", "")
 _DOING = {"import": "importing it", "survey": "looking through the modules", "walk": "looking through the variables"}
 
 
 class StepFailed(ProcessFailed):
-    def __init__(self, reason: str, step: Step) -> None:
+    def __init__(self, reason: str, step: MoveStep) -> None:
         super().__init__(reason)
         self.step = step
 

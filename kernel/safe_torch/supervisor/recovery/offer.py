@@ -83,8 +83,7 @@ class RescueOffer:
     def add_to(self, incident: Incident) -> None:
         if incident is self._kept.incident and incident.state:
             self._kept.sentences = self._sentences()
-            incident.state.notes[:0] = self._kept.sentences
-            incident.state.notes += filter(None, [self._replaced])
+            incident.state.notes[:0] = filter(None, [*self._kept.sentences, self._replaced])
 
     def note_exception(self) -> None:
         self._newest_error = None

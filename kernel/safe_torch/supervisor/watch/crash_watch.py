@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from safe_torch.base import procfs
-from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.lifecycle import Alarm, Lifecycle
 from safe_torch.supervisor.processes.spawning import Pipe, Pipes
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.tasks import Tasks
@@ -23,7 +23,7 @@ class CrashWatch:
         use_proc: bool,
         pump: Callable[[], None],
         sweep_children: Callable[[], bool],
-        on_failure: Callable[[Failure], None],
+        on_failure: Callable[[Alarm], None],
     ) -> None:
         self._alarm, self._lifecycle, self._tasks, self._use_proc = pipes.alarm, lifecycle, tasks, use_proc
         self._pump, self._sweep_children, self._on_failure = pump, sweep_children, on_failure
@@ -78,8 +78,8 @@ class CrashWatch:
             return
         if worker.process.exited.done():
             self._pump()  # it may have said that it is leaving
-            self._on_failure(Failure("crash"))
+            self._on_failure(Alarm("crash"))
         elif self._use_proc and procfs.parked_threads(worker.pid):
-            self._on_failure(Failure("crash"))
+            self._on_failure(Alarm("crash"))
         elif self._use_proc and self._sweep_children():
             self.take_dump()  # a native fork() shares the worker's alarm

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from safe_torch.base import procfs
 from safe_torch.supervisor.front.ledger import Ledger, Request
-from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.lifecycle import Alarm, Lifecycle
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.watch import deadlocks
 from safe_torch.supervisor.watch.stalls import StallWatch
@@ -16,7 +16,7 @@ _EQUAL_SAMPLES = 3
 
 class HangWatch:
     def __init__(
-        self, lifecycle: Lifecycle, ledger: Ledger, stalls: StallWatch, on_failure: Callable[[Failure], None]
+        self, lifecycle: Lifecycle, ledger: Ledger, stalls: StallWatch, on_failure: Callable[[Alarm], None]
     ) -> None:
         self._lifecycle, self._ledger, self._stalls, self._on_failure = lifecycle, ledger, stalls, on_failure
         self._request: Request | None = None
@@ -40,6 +40,6 @@ class HangWatch:
         if worker is not self._lifecycle.serving_worker:
             return
         if proof and len(self._proofs) >= _EQUAL_SAMPLES:
-            self._on_failure(Failure("deadlock", proof.chain))
+            self._on_failure(Alarm("deadlock", proof.chain))
         elif request.is_cell and request.started:
             await self._stalls.sample(worker, request, children)

@@ -17,7 +17,7 @@ from safe_torch.evidence import memory
 from safe_torch.evidence.memory_limits import Limit, find_limits
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notices import Notices
-from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.lifecycle import Alarm, Lifecycle
 from safe_torch.supervisor.processes.process import send_signal
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.snapshots.snapshot import Snapshot, Use
@@ -38,7 +38,7 @@ class MemoryGuard:
     ledger: Ledger
     store: SnapshotStore
     notices: Notices
-    on_failure: Callable[[Failure], None]
+    on_failure: Callable[[Alarm], None]
 
     def __post_init__(self) -> None:
         self._groups = memory.cgroups(Path(self.settings.proc_self)) if self.settings.use_proc else []
@@ -48,6 +48,7 @@ class MemoryGuard:
         self._kills_at_start = memory.oom_kills(self._groups)
         self._own_at_start = self._own = self._with_children = 0
         self._at_rest: int | None = None  # the worker and its children, when the last cell had ended
+        self._least_beside_copy = math.inf  # the worker and its children, since a failed copy has been kept
         self._used: dict[str, int] = {}
         self._warned: set[str] = set()
         self._reached: Limit | None = None
@@ -80,6 +81,8 @@ class MemoryGuard:
         before, self._with_children = self._with_children, self._own + memory.resident(self._recent_children())
         if self._at_rest is None and not self.ledger.foreground():
             self._at_rest, self._own_at_start = self._with_children, self._own
+        has_copy = self.store.kept_for(Use.POST_MORTEM)
+        self._least_beside_copy = min(self._least_beside_copy, self._with_children) if has_copy else math.inf
         pause = 1.0
         for limit in self._limits:
             used = self._used[limit.source] = limit.used()
@@ -122,7 +125,9 @@ class MemoryGuard:
         reason = f"it was given up to stay within {limit.words}, as memory was short"
         if first <= Use.POST_MORTEM:
             # After OutOfMemory the failed copy fills the limit by itself. It stays until someone needs the room.
-            is_needed = excess > limit.leeway or self._own - self._own_at_start > limit.leeway // 2
+            overshoot = limit.size // 4 if limit.source == "setting" else limit.leeway  # of the leak, between two looks
+            growth = max(self._own - self._own_at_start, self._with_children - self._least_beside_copy)
+            is_needed = excess > overshoot or growth > limit.leeway // 2
             if first < Use.POST_MORTEM or is_needed:
                 self.store.give_up(first, reason)
             return
@@ -144,7 +149,7 @@ class MemoryGuard:
         is_our_doing = limit.source == "setting" or latest_growth > 0  # a cgroup has neighbours
         if limit.is_enforced_by_us and excess >= snapshots_share and has_grown and is_our_doing:
             self._reached, self._own, self._at_rest = limit, self._own_at_start + growth, None
-            self.on_failure(Failure("out_of_memory"))
+            self.on_failure(Alarm("out_of_memory"))
 
     def _end_isolated_call(self, limit: Limit, worker: WorkerHandle, excess: int) -> bool:
         """One that fills the memory costs only itself, and its caller gets a Failure."""
@@ -177,7 +182,7 @@ class MemoryGuard:
         return any(status and status.is_exiting and status.state != "Z" for status in statuses)
 
     def measurements(self, worker: WorkerHandle) -> Memory:
-        limit, self._reached = self._reached, None
+        limit, self._reached, self._least_beside_copy = self._reached, None, math.inf
         used = self._used[limit.source] if limit else memory.resident([worker.pid]) or self._own
         limit = limit or next((each for each in self._limits if each.source != "advice"), None)
         result = Memory(used or None, growth=self._own - self._own_at_start if self._own_at_start else None)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from safe_torch.protocol.messages import ReplaceSnapshot
-from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.lifecycle import Alarm, Lifecycle
 from safe_torch.supervisor.snapshots.snapshot import Snapshot, Use
 from safe_torch.supervisor.snapshots.store import SnapshotStore
 
@@ -19,7 +19,7 @@ class SnapshotWatch:
         store: SnapshotStore,
         timeout: float,
         pump: Callable[[], None],
-        on_failure: Callable[[Failure], None],
+        on_failure: Callable[[Alarm], None],
     ) -> None:
         self._lifecycle, self._store, self._timeout = lifecycle, store, timeout
         self._pump, self._on_failure = pump, on_failure
@@ -30,7 +30,7 @@ class SnapshotWatch:
         worker, held = self._lifecycle.serving_worker, (self._store.current, self._store.checkpoint)
         allowed = 2 * self._timeout + 10 * max((each.taken.seconds for each in held if each), default=0)
         if worker and worker.forking_since is not None and time.monotonic() - worker.forking_since > allowed:
-            self._on_failure(Failure("deadlock", snapshot_timeout=int(allowed)))
+            self._on_failure(Alarm("deadlock", snapshot_timeout=int(allowed)))
         return 1.0
 
     def note_loss(self, snapshot: Snapshot, _reason: str) -> None:

@@ -14,7 +14,7 @@ from safe_torch.base.incident import Incident, State
 from safe_torch.base.settings import SafeTorch
 from safe_torch.supervisor.front.ledger import Ledger, Request
 from safe_torch.supervisor.front.stop_offer import StopOffer
-from safe_torch.supervisor.lifecycle import Failure, Lifecycle
+from safe_torch.supervisor.lifecycle import Alarm, Lifecycle
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.snapshots.store import SnapshotStore
 from safe_torch.supervisor.tasks import Hook, Tasks
@@ -35,7 +35,7 @@ class StopButton:
     pump: Callable[[], None]
     is_debugging: Callable[[], bool]
     where_it_is: Callable[[WorkerHandle, Request, bool], Awaitable[Incident]]
-    on_failure: Callable[[Failure], None]
+    on_failure: Callable[[Alarm], None]
     on_press: Hook[[]] = field(default_factory=Hook)
 
     def __post_init__(self) -> None:
@@ -113,7 +113,7 @@ class StopButton:
         self.pump()
         if self._is_still_stuck(request):
             self._forget()
-            self.on_failure(Failure("forced_stop"))
+            self.on_failure(Alarm("forced_stop"))
 
 
 def _group_of(worker: WorkerHandle) -> int | None:

@@ -76,7 +76,7 @@ def _torch_modes() -> TorchModes:
             native.is_grad_enabled(),
             native.is_inference_mode_enabled(),
             native._is_any_autocast_enabled(),
-            native._len_torch_dispatch_stack(),
+            sum(not _is_ours(native._get_dispatch_stack_at(at)) for at in range(native._len_torch_dispatch_stack())),
             native._len_torch_function_stack() - (device is not None),
             device and device.device,
         )
@@ -84,14 +84,19 @@ def _torch_modes() -> TorchModes:
         return TorchModes()
 
 
+def _is_ours(mode: object) -> bool:
+    """The one that keeps a copy from the GPU."""
+    return type(mode).__module__.startswith("safe_torch.")
+
+
 def _restore_torch(torch: Any, before: TorchModes) -> Iterator[str]:
     native = torch._C
     while _torch_modes().function_modes > before.function_modes:
         native._pop_torch_function_stack()
         yield "torch's function modes"
-    while (count := native._len_torch_dispatch_stack()) > before.dispatch_modes:
-        mode = native._get_dispatch_stack_at(count - 1)
-        if type(mode).__module__.startswith("safe_torch."):
+    while _torch_modes().dispatch_modes > before.dispatch_modes:
+        mode = native._get_dispatch_stack_at(native._len_torch_dispatch_stack() - 1)
+        if _is_ours(mode):
             break
         torch.utils._python_dispatch.TorchDispatchMode.__exit__(mode, None, None, None)
         yield "torch's dispatch modes"

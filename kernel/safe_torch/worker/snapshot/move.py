@@ -145,4 +145,4 @@ def _stream_on(descriptor: int) -> socket.socket:
 
 
 def _progress_to(link: LinkToSupervisor) -> Callable[[Step, int], None]:
-    return lambda step, size: link.send(moves.MoveProgress(moves.Step(*step), size))
+    return lambda step, size: link.send(moves.MoveProgress(moves.MoveStep(*step), size))
