@@ -43,6 +43,7 @@ def open_with_gpu(open_notebook, tmp_path):
         return open_notebook(env={"STAND_IN_SIZE": str(size)}, **settings)
 
     yield open_it
+    assert not list(tmp_path.glob("reports/errors-*"))
     assert not (log := tmp_path / "touched-from-a-copy").exists(), log.read_text()
 
 

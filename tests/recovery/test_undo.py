@@ -125,3 +125,10 @@ def test_an_isolated_call_that_an_undo_cuts_short_is_not_called_a_crash(nb, tmp_
     nb.ok("x = 2")
     nb.ok(UNDO)
     assert "ChildProcessError" in nb.value("call.exception(30)")
+
+
+def test_a_snapshot_that_cannot_be_used_gives_way_to_the_one_before_it(nb):
+    nb.ok("import os; from safe_torch.forking import reviving; x = 1")
+    nb.ok("x = 2; reviving.Revival = lambda *_: os._exit(9)")
+    state = nb.crash().state
+    assert "effects of In[2] were lost" in state and "could not be used" in state and nb.value("x") == "1"

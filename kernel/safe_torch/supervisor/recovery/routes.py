@@ -69,7 +69,7 @@ class Routes:
         raise SwitchFailed(failures)
 
     async def roll_back(self, blame: Blame | None = None, reason_to_move: str = "") -> Outcome:
-        """With no worker left: by any route, or else to no state at all."""
+        """With no worker left: by any route, else from an older snapshot, or else to no state at all."""
         snapshot = await self.store.wait_for_pending()
         if snapshot is None:
             return await self._give_up(f"They could not be kept because {self.store.why_none}.")
@@ -78,6 +78,9 @@ class Routes:
         try:
             worker, state = await self.switch_to(snapshot, routes, Circumstances(blame=blame or Blame()))
         except SwitchFailed as failure:
+            if snapshot.parent:  # one that was kept for undo is better than nothing
+                self.store.drop(snapshot, f"it could not be used ({failure})")
+                return await self.roll_back(blame, reason_to_move)
             return await self._give_up(*failure.sentences)
         if reason_to_move and state.outcome == "restored":
             state.notes.append(f"{reason_to_move}, so expect trouble until %safe refresh or a restart.")
