@@ -133,7 +133,7 @@ class RescueOffer:
         older, self._kept = self._kept, newer
         _take_out_of_report(older)
         gone = [each for each in (older.checkpoint, older.failed_copy) if each]
-        for snapshot in gone:
+        for snapshot in (*gone, *self.store.held):
             snapshot.is_offered = False
         if newer.checkpoint:
             newer.checkpoint.is_offered = True
