@@ -27,7 +27,7 @@ def _run_command(arguments: list[str]) -> int:
 
     parser = argparse.ArgumentParser(
         prog="safe-torch",
-        description="A Jupyter kernel in which a native crash costs a minute at most.",
+        description="A Jupyter kernel in which a crash is no worse than an exception.",
         epilog="Jupyter starts the kernel as: safe-torch -f CONNECTION_FILE [--SafeTorch.NAME=VALUE ...]",
     )
     parser.add_argument("--version", action="version", version=__version__)
