@@ -2,7 +2,7 @@
 
 import pytest
 
-from recovery.test_gpu import open_with_gpu  # noqa: F401
+from recovery.test_gpu import install_the_stand_in, open_with_gpu  # noqa: F401
 
 pytest.importorskip("torch")
 
