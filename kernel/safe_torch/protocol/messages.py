@@ -178,7 +178,7 @@ class WorkerSettings(msgspec.Struct, frozen=True):
     proc_self: str
     recovery_seconds: float
     autosave_seconds: float
-    autosave_disk: int = 5 << 30
+    autosave_disk: int
 
 
 class Start(Tagged, frozen=True):
