@@ -4,6 +4,7 @@ import os
 import random
 
 from driver import SEGFAULT, eventually
+from safe_torch.supervisor.snapshots.retention import UNDO_CELLS
 
 DEATHS = [
     SEGFAULT,
@@ -17,6 +18,8 @@ DEATHS = [
 
 
 def descriptors_held(nb):
+    for _ in range(UNDO_CELLS):  # the supervisor has a link to each snapshot that is kept for undo
+        nb.ok("pass")
     nb.snapshot()
     assert eventually(lambda: len(nb.family()) == 3)
     return sum(process.num_fds() for process in nb.family())
