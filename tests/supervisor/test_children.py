@@ -103,6 +103,18 @@ def test_a_pool_fails_the_tasks_that_it_loses_and_no_others(nb):
     assert "for ever" not in cell.shown and "spawn" not in cell.shown
 
 
+def test_a_pool_fails_a_task_that_its_worker_cannot_even_load(nb):
+    nb.ok(POOL_USE)
+    nb.ok(
+        "class Fatal:\n    def __reduce__(self): return jobs.be_killed, ()\n"
+        "pool = mp.get_context('fork').Pool(1)\ndef newer_than_the_pool(): pass"
+    )
+    tasks = "[(newer_than_the_pool, []), (abs, [Fatal()]), (abs, [-7])]"
+    assert nb.value(f"[outcome(pool.apply_async(*task)) for task in {tasks}]") == str(
+        ["exited with status 1", "died of SIGKILL", "7"]
+    )
+
+
 def test_workers_that_end_or_are_terminated_are_not_reported(nb):
     cell = nb.ok(
         "import time\nwith mp.get_context('fork').Pool(2) as p: p.map(abs, [1]); p.apply_async(time.sleep, [60])\n"

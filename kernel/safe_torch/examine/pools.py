@@ -7,6 +7,7 @@ then fails that one task, as if it had raised, and all others go on.
 
 import ctypes
 import functools
+import itertools
 import multiprocessing.pool
 import os
 from typing import Any
@@ -16,6 +17,7 @@ from safe_torch.evidence.endings import status_in_words
 
 _SLOTS = 1 << 16  # by process id; only pages that are used take memory
 _PRIVATE_KEY, _REMOVE = 0, 0
+_INTEGERS = ("BININT", "LONG")
 
 
 class _Note(ctypes.Structure):
@@ -62,16 +64,21 @@ def follow_tasks(segment: int | None = None) -> int | None:
 
 
 def _note_each_task(note: _Note, tasks: Any, results: Any) -> None:
-    get, put, pid = tasks.get, results.put, os.getpid()
+    import pickletools  # slow to import, and only a pool's workers need it
+
+    receive, put, pid = tasks._reader.recv_bytes, results.put, os.getpid()
     note.process = 0  # an earlier process may have had this id
 
-    def get_and_note() -> Any:
-        if (task := get()) is not None:
-            note.job, note.part, note.process = task[0], task[1], pid
-        return task
+    def receive_and_note() -> bytes:
+        """Before the task is unpickled, which can be what ends the worker. It begins with its two numbers."""
+        pickled = receive()
+        numbers = (number for code, number, _ in pickletools.genops(pickled) if code.name.startswith(_INTEGERS))
+        if first_two := list(itertools.islice(numbers, 2)):  # else it is the order to stop
+            note.job, note.part, note.process = *first_two, pid
+        return pickled
 
     def put_and_forget(result: Any) -> None:
         put(result)
         note.process = 0
 
-    tasks.get, results.put = get_and_note, put_and_forget
+    tasks._reader.recv_bytes, results.put = receive_and_note, put_and_forget
