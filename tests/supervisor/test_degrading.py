@@ -6,6 +6,7 @@ import os
 import platform
 import shutil
 import struct
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from driver import SEGFAULT, Notebook, eventually, hiding_signal_masks, is_alive
+from driver import SEGFAULT, Notebook, eventually, hiding_signal_masks, is_alive, kernel_environment
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86-64 system call numbers")
 PTRACE, PROCESS_VM_READV = 101, 310
@@ -219,3 +220,16 @@ def test_the_kernel_ends_with_jupyter(tmp_path):
         family = [supervisor, *supervisor.children(recursive=True)]
         jupyter.kill()
     assert eventually(lambda: not any(map(is_alive, family)))
+
+
+def test_the_kernel_ends_if_jupyter_went_while_it_was_starting(tmp_path):
+    command = f"JPY_PARENT_PID=$$ {sys.executable} -m safe_torch -f {tmp_path}/kernel.json >/dev/null & echo $!"
+    jupyter = subprocess.run(command, shell=True, stdout=-1, env=kernel_environment(tmp_path), start_new_session=True)
+    supervisor = psutil.Process(int(jupyter.stdout))
+    try:
+        if supervisor.ppid() != 1:
+            pytest.skip("orphans here do not pass to init")
+        assert eventually(lambda: not is_alive(supervisor))
+    finally:
+        if is_alive(supervisor):
+            supervisor.terminate()

@@ -68,7 +68,8 @@ class Shutdown:
         parent, is_direct = os.getppid(), named == str(os.getppid())
         while named.isdigit() and named not in ("0", "1"):
             await asyncio.sleep(1)
-            if os.getppid() != parent and (is_direct or os.getppid() == 1):
+            went_as_we_started = parent == 1 and is_gone(int(named))
+            if went_as_we_started or (os.getppid() != parent and (is_direct or os.getppid() == 1)):
                 log.warning("Jupyter has exited; shutting down.")
                 self._terminate(signal.SIGTERM)
                 return
