@@ -83,6 +83,13 @@ def test_children_count_and_shared_pages_count_once(open_notebook):
     assert cell.ename == "OutOfMemory" and nb.value("len(data)") == "250000000"
 
 
+def test_a_child_counts_from_its_birth(open_notebook):
+    nb = open_notebook(memory_limit="300M")
+    leak = "held = [b'x' * 10_000_000 for _ in range(150)]"  # over in well under a second
+    cell = nb.run(f"import multiprocessing as mp; p = mp.Process(target=exec, args=[{leak!r}]); p.start(); p.join()")
+    assert cell.ename == "OutOfMemory", cell.shown
+
+
 def test_mapped_files_do_not_count(open_notebook):
     nb = open_notebook(memory_limit="300M")
     cell = nb.ok(

@@ -199,6 +199,11 @@ def parked_threads(pid: int) -> dict[int, int]:
     return parked
 
 
+def newest_pid() -> int:
+    """The id that was given out last, to any process or thread. Zero if unknown."""
+    return int(read("/proc/loadavg").rpartition(" ")[2] or 0)
+
+
 def children(pid: int) -> list[int]:
     if not os.path.exists("/proc/thread-self/children"):  # a kernel built without that file
         return [other for other in _numbers_in("/proc") if (status := stat(other)) and status.parent == pid]

@@ -45,6 +45,7 @@ class MemoryGuard:
         self._limits: list[Limit] = []
         self._limits_found_at = self._children_found_at = -float(_RECHECK_SECONDS)
         self._children: list[int] = []
+        self._newest_pid = 0  # when the children were last listed
         self._kills_at_start = memory.oom_kills(self._groups)
         self._own_at_start = self._own = self._with_children = 0
         self._at_rest: int | None = None  # the worker and its children, when the last cell had ended
@@ -68,12 +69,12 @@ class MemoryGuard:
         if not reads_the_copy and any(group.dies_whole() for group in self._groups):
             for limit in self._limits:
                 if limit.source == "cgroup" and limit.used() > limit.size - 2 * limit.margin:
-                    self.store.give_up(Use.POST_MORTEM, f"it was given up to stay within {limit.words}")
+                    self.store.give_up(Use.POST_MORTEM, _given_up_for(limit))
 
     async def look(self) -> float:
         worker = self.lifecycle.serving_worker
         if worker is None:
-            return 0.2
+            return self._look_during_a_switch()
         if time.monotonic() - self._limits_found_at > _RECHECK_SECONDS:
             self._limits = find_limits(self.settings.memory_limit, self._groups, self.family)
             self._limits_found_at = time.monotonic()
@@ -103,9 +104,18 @@ class MemoryGuard:
                 pause = min(pause, max(room / _FASTEST_GROWTH, 0.025 if self.ledger.foreground() else 0.1))
         return pause
 
+    def _look_during_a_switch(self) -> float:
+        """The next worker takes memory as it starts, beside a failed copy that may nearly fill the limit."""
+        for limit in self._limits:
+            if limit.source == "cgroup" and limit.size - limit.used() < limit.leeway:
+                self.store.give_up(Use.POST_MORTEM, _given_up_for(limit))
+        return max(min(self.room() / _FASTEST_GROWTH, 0.2), _SHORTEST_PAUSE)
+
     def _recent_children(self) -> list[int]:
-        if (worker := self.lifecycle.worker) and time.monotonic() - self._children_found_at > 1:
-            self._children, self._children_found_at = procfs.descendants(worker.pid), time.monotonic()
+        """Listing them is dear with many threads, but a new one can fill a container in a fraction of a second."""
+        newest, now = procfs.newest_pid(), time.monotonic()
+        if (worker := self.lifecycle.worker) and (newest != self._newest_pid or now - self._children_found_at > 1):
+            self._children, self._children_found_at, self._newest_pid = procfs.descendants(worker.pid), now, newest
         return self._children
 
     def family(self) -> list[int]:
@@ -122,7 +132,7 @@ class MemoryGuard:
 
     def _act(self, limit: Limit, worker: WorkerHandle, excess: int, latest_growth: int) -> None:
         first = min((each.use for each in self.store.held if each.use is not None), default=Use.ROLLBACK)
-        reason = f"it was given up to stay within {limit.words}, as memory was short"
+        reason = _given_up_for(limit)
         if first <= Use.POST_MORTEM:
             # After OutOfMemory the failed copy fills the limit by itself. It stays until someone needs the room.
             overshoot = limit.size // 4 if limit.source == "setting" else limit.leeway  # of the leak, between two looks
@@ -224,3 +234,7 @@ class MemoryGuard:
         else:
             used = limit.used()
         return [f"Memory: {limit.share(used)}."]
+
+
+def _given_up_for(limit: Limit) -> str:
+    return f"it was given up to stay within {limit.words}, as memory was short"
