@@ -17,6 +17,13 @@ from safe_torch.examine.runner import Runner
 Method = Literal["attach", "passive", "native"]
 Registers = dict[int, list[int]]
 
+_ENVIRONMENT = {
+    "DEBUGINFOD_URLS": "",  # no downloads while the user waits
+    # pystack copies whole mappings, again and again. Reusing its buffers saves a third of its time.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 << 20),
+}
+
 
 class Stacks(NamedTuple):
     threads: list[Thread]
@@ -78,10 +85,9 @@ def annotate(threads: list[Thread], place_frames: Callable[[list[Frame]], None])
 
 async def _unwind(runner: Runner, job: _Job) -> tuple[Method, list[Thread]]:
     request = json.dumps(job._asdict())
-    environment = {**os.environ, "DEBUGINFOD_URLS": ""}  # no downloads while the user waits
     with _scratch_file() as output, _scratch_file() as errors:
         options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": errors, "cwd": "/"}
-        unwinder = runner.start("safe_torch.evidence.unwinder", request, env=environment, **options)
+        unwinder = runner.start("safe_torch.evidence.unwinder", request, env=os.environ | _ENVIRONMENT, **options)
         try:
             status = await unwinder.wait(runner.unwind_seconds)
         finally:
