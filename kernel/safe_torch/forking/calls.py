@@ -81,7 +81,12 @@ def milliseconds(argument: int) -> int:
 
 def read_keeping_gil(thread_id: int, name: bytes) -> bytes:
     """The start of one of the thread's files in /proc. Empty if it has ended."""
-    descriptor = libc.open(b"/proc/self/task/%d/%b" % (thread_id, name), os.O_RDONLY | os.O_CLOEXEC)
+    return read_start(b"/proc/self/task/%d/%b" % (thread_id, name))
+
+
+def read_start(path: bytes) -> bytes:
+    """It keeps the GIL."""
+    descriptor = libc.open(path, os.O_RDONLY | os.O_CLOEXEC)
     if descriptor < 0:
         return b""
     size = libc.read(descriptor, _text, ctypes.c_size_t(len(_text)))

@@ -90,6 +90,7 @@ class ThreadKeepingForker:
     def __init__(self, machine: Machine, found: gil.Gil) -> None:
         self.machine, self.gil = machine, found
         self._pauser = Pauser(machine, found)
+        self.newest_copy = 0
 
     def others_still(self, plumbing: Set[int], users: Set[int]) -> contextlib.AbstractContextManager[PausedThreads]:
         return self._pauser.all_still(plumbing)
@@ -97,7 +98,7 @@ class ThreadKeepingForker:
     def fork(self, still: PausedThreads) -> bool:
         """True in the new process."""
         started = time.monotonic()
-        pid = self.machine.fork()
+        pid = self.newest_copy = self.machine.fork()
         if pid == 0:
             if still.missing or any(thread.wants_gil for thread in still.paused.values()):
                 still.gil_waiters = self.gil.forget_waiters()
@@ -137,6 +138,8 @@ class PlainForker:
     OpenBLAS's handler waits for ever if another thread is using its pool. So we fork only while every other Python
     thread is asleep: none is then computing, and none can start to without the GIL.
     """
+
+    newest_copy = 0  # only the go-between learns its id
 
     def __init__(self, found: gil.Gil | None, obstacle: str) -> None:
         self.gil, self.obstacle = found, obstacle

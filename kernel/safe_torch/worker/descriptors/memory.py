@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from safe_torch.base import procfs
 from safe_torch.base.linux import libc_holding_gil, map_over
+from safe_torch.forking import calls
 
 _INACCESSIBLE = 0
 _BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -14,12 +15,20 @@ _map = ctypes.PYFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", libc_holding_gil))
 
 
 class InheritedMemory:
-    """Made in the live process just before the fork. It only reads the list of mappings; the copy does the parsing."""
+    """Made in the live process just before the fork."""
 
     def __init__(self, device_prefixes: tuple[str, ...] = ()) -> None:
         self._device_prefixes = device_prefixes
-        self._before = procfs.read("/proc/self/maps")
+        self._before = ""
         self._gone: list[tuple[int, int]] = []
+
+    @property
+    def is_listed(self) -> bool:
+        return bool(self._before)
+
+    def list_mappings(self) -> None:
+        """Only the list shows what a copy lacks. It takes as long as half a fork, and few processes need it."""
+        self._before = procfs.read("/proc/self/maps")
 
     def let_go(self) -> None:
         """At once in the copy. Both kinds of memory become inaccessible, and their addresses stay taken.
@@ -27,6 +36,8 @@ class InheritedMemory:
         A driver keeps a dead worker's GPU memory for as long as any process maps its device. And a gap that was left
         open would be filled with something new, which the old memory's owner would then read and write.
         """
+        if not self.is_listed:
+            return
         now = procfs.read("/proc/self/maps").split("\n")
         missing = _parse(set(self._before.split("\n")).difference(now))
         self._before = ""
@@ -54,6 +65,14 @@ class InheritedMemory:
             elif line.startswith("VmFlags:") and "wf" in line.split():
                 headings.append(heading)
         return [(mapping.start, mapping.end) for mapping in _parse(headings)]
+
+
+def is_whole_copy(pid: int) -> bool:
+    """Just after the fork, by its size. False may only mean that one of us has mapped more since."""
+    theirs, ours = (
+        calls.read_start(path).partition(b" ")[0] for path in (b"/proc/%d/statm" % pid, b"/proc/self/statm")
+    )
+    return theirs == ours != b""
 
 
 def _parse(lines: Iterable[str]) -> list[procfs.Mapping]:

@@ -15,13 +15,13 @@ from safe_torch.examine import describe
 from safe_torch.forking import calls, fork, gil, native_threads
 from safe_torch.forking.bare import bare_fork
 from safe_torch.forking.census import Census
-from safe_torch.forking.pausing import PausedThreads
+from safe_torch.forking.pausing import NotStill, PausedThreads
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import descriptors
-from safe_torch.worker.descriptors.memory import InheritedMemory
+from safe_torch.worker.descriptors.memory import InheritedMemory, is_whole_copy
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
 from safe_torch.worker.snapshot import dormant
@@ -54,6 +54,7 @@ class Taker:
         self._numbers, self._census = itertools.count(), Census(internals.is_kernel_thread)
         self._loop_has_work, self._taken_at = False, 0.0
         self._clocks: dict[int, int | None] = {}
+        self._was_whole = True  # the last fork left no memory out
 
     def may_have_changed_in_background(self) -> bool:
         if self._loop_has_work:
@@ -129,9 +130,10 @@ class Taker:
         )
         users = descriptors.survey(kept, self._streams)
         uses_gpu = self._gpu.is_in_use([entry.path for entry in users])
-        return dormant.ForkState(
-            users, kept, plumbing, fixups.remember(), uses_gpu, InheritedMemory(self._gpu.device_prefixes)
-        )
+        memory = InheritedMemory(self._gpu.device_prefixes)
+        if uses_gpu or not self._was_whole:
+            memory.list_mappings()
+        return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu, memory)
 
     def _fork_when_still(self, fork_state: dormant.ForkState, snapshot_id: str) -> dormant.ReceivedOrder | None:
         def attempt(kernels: set[int], users: set[int]) -> dormant.ReceivedOrder | None:
@@ -155,10 +157,14 @@ class Taker:
                     return dormant.wait_for_order(
                         self._supervisor_link, self.forker.fork_alone, self._streams, fork_state, snapshots_end
                     )
+                self._was_whole = is_whole_copy(self.forker.newest_copy)
                 libc_holding_gil.close(ends.pop())
                 if self._could_be_noticed(fork_state, still):
                     polled = ctypes.create_string_buffer(struct.pack("ihh", supervisors_end, select.POLLIN, 0))
                     libc_holding_gil.poll(polled, 1, _LETTING_GO_MILLISECONDS)
+            if not (self._was_whole or fork_state.memory.is_listed):
+                fork_state.memory.list_mappings()
+                raise NotStill  # so once more; this copy ends as its link closes
             self._supervisor_link.link.send(messages.SnapshotLink(snapshot_id), [supervisors_end])
         finally:
             for end in ends:
