@@ -12,13 +12,14 @@ from safe_torch.base import procfs
 from safe_torch.base.incident import Value
 from safe_torch.protocol import messages, moves, questions
 from safe_torch.protocol.link import LinkToProcess, LinkToSupervisor, descriptor_pair
+from safe_torch.protocol.steps import Step
 
 any_text = st.text(st.characters(exclude_categories=["Cs"]) | st.sampled_from(["\udc80", "\n"]), max_size=20)
 replies = st.one_of(
     st.builds(messages.SnapshotLink, any_text),
     st.builds(messages.Failed, any_text),
     st.builds(messages.Listening, st.dictionaries(any_text, any_text, max_size=2)),
-    st.builds(moves.MoveProgress, st.just(moves.MoveStep("variable", "x" * 3000)), st.integers()),
+    st.builds(moves.MoveProgress, st.just(Step("variable", "x" * 3000)), st.integers()),
 )
 
 

@@ -22,8 +22,8 @@ from pathlib import Path
 from safe_torch.live_move.host import Host
 from safe_torch.live_move.receiving import receive
 from safe_torch.live_move.sending import send
+from safe_torch.protocol.steps import variable_name
 from safe_torch.variables.gpu.host_copies import HostCopies
-from safe_torch.variables.steps import variable_name
 
 # Named as part of the kernel, so that a move leaves it alone.
 tools = types.ModuleType("safe_torch.tools")

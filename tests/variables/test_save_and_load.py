@@ -11,10 +11,10 @@ import types
 import numpy as np
 import pytest
 
+from safe_torch.protocol.steps import MANY, WALK, Step
 from safe_torch.variables import class_identity
 from safe_torch.variables.load import CutShort, load
 from safe_torch.variables.save import save
-from safe_torch.variables.steps import MANY, WALK, Step
 
 
 def notebook(code=""):

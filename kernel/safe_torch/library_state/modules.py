@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 
 from safe_torch.library_state import trial
 from safe_torch.library_state.caches import for_this_move
+from safe_torch.protocol.steps import Step
 from safe_torch.variables.origins import file_of, globals_of, is_installed, is_the_kernels, library_of
 from safe_torch.variables.reasons import CannotMove, error_in_words
-from safe_torch.variables.steps import Step
 
 # Wherever they were built, these are libraries: much of what their import does is native.
 _ALWAYS_LIBRARIES = frozenset(

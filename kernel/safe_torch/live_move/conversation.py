@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
+from safe_torch.protocol.steps import Step, StepReporter
 from safe_torch.variables.load import FailedItem
-from safe_torch.variables.steps import Step, StepReporter
 from safe_torch.variables.stream import PROTOCOL, Reader, Record, Source, Writer, dumps, loads
 
 _BUFFER_BYTES = 1 << 16

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from safe_torch.library_state.native_state.process import exit_handlers
-from safe_torch.variables.steps import variable_name
+from safe_torch.protocol.steps import variable_name
 
 
 def close_what_stays(

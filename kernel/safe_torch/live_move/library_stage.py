@@ -31,13 +31,13 @@ from safe_torch.library_state.survey import Describer, starting_points, survey
 from safe_torch.library_state.user_globals import UserGlobals
 from safe_torch.live_move.conversation import Call, Conversation, Item
 from safe_torch.live_move.host import Host
+from safe_torch.protocol.steps import BETWEEN_STEPS, SURVEY, Step, StepReporter
 from safe_torch.variables import origins
 from safe_torch.variables.load import load
 from safe_torch.variables.origins import globals_of
 from safe_torch.variables.packing import Peer, stand_ins
 from safe_torch.variables.reasons import reason_for
 from safe_torch.variables.save import Saver
-from safe_torch.variables.steps import BETWEEN_STEPS, SURVEY, Step, StepReporter
 from safe_torch.variables.stream import Writer, dumps, loads
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from safe_torch.live_move.conversation import Conversation, Round, RoundResult, Summary
 from safe_torch.live_move.host import Host
 from safe_torch.live_move.library_stage import LibraryReceiver
+from safe_torch.protocol.steps import BETWEEN_STEPS, Report, Step, StepReporter
 from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.gpu.placement import Placement
 from safe_torch.variables.load import Loader, put_on_devices, ready_to_load
 from safe_torch.variables.reasons import reason_for
-from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step, StepReporter
 from safe_torch.variables.unpacking import CleanUp, Unpacking
 
 

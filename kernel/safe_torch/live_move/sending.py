@@ -11,11 +11,11 @@ from safe_torch.base.collector import pause_for_good
 from safe_torch.live_move.conversation import Conversation, Item, Round, RoundResult, Summary
 from safe_torch.live_move.host import Host
 from safe_torch.live_move.library_stage import LibrarySender
+from safe_torch.protocol.steps import Report, Skip, StepReporter
 from safe_torch.variables.gpu.fetching import Fetched, proven
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.origins import globals_made_by_compilers, globals_of_the_users_modules
 from safe_torch.variables.save import Saver, in_loading_order, ready_to_pickle
-from safe_torch.variables.steps import Report, Skip, StepReporter
 
 _SOCKET_BUFFER_BYTES = 4 << 20
 _CODE = (types.ModuleType, type)  # these go first, since loading the rest may use them

@@ -1,25 +1,17 @@
 """Messages that steer a move."""
 
-from typing import Literal
-
 import msgspec
 
 from safe_torch.protocol.files import Children, OpenFilesAtExit
 from safe_torch.protocol.gpu import GpuFetch
+from safe_torch.protocol.steps import Step
 from safe_torch.protocol.tagged import Tagged
-
-
-class MoveStep(msgspec.Struct, frozen=True):
-    """Of a move."""
-
-    kind: Literal["", "setting", "import", "survey", "state", "variable", "many", "walk"]
-    name: str
 
 
 class Send(Tagged, frozen=True):
     """To a snapshot's copy, with the stream to write the variables to."""
 
-    skipped: list[tuple[MoveStep, str]]  # what crashed or hung an earlier attempt, and how
+    skipped: list[tuple[Step, str]]  # what crashed or hung an earlier attempt, and how
     fetched: GpuFetch
     files_at_exit: OpenFilesAtExit | None = None  # None while the old worker lives, and its files are still its own
     is_current: bool = True  # whether no code has run since the snapshot was taken
@@ -52,7 +44,7 @@ class Leave(Tagged, frozen=True):
 
 
 class MoveProgress(Tagged, frozen=True):
-    step: MoveStep
+    step: Step
     size: int
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 from safe_torch.base import objects
 from safe_torch.base.collector import collector_paused
 from safe_torch.base.words import listed
+from safe_torch.protocol.steps import BETWEEN_STEPS, MANY, WALK, Kind, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables import rebuild
 from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.gpu.placement import Placement
@@ -21,7 +22,6 @@ from safe_torch.variables.memory import memory_of
 from safe_torch.variables.packing import stand_ins
 from safe_torch.variables.reasons import error_in_words, reason_for
 from safe_torch.variables.salvage import Salvage, framed
-from safe_torch.variables.steps import BETWEEN_STEPS, MANY, WALK, Kind, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables.stream import RECIPE_SIZE, Reader, Record, Source, loads, to_text
 from safe_torch.variables.unpacking import OnDevice, Unpacking
 

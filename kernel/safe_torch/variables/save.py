@@ -20,13 +20,13 @@ from typing import TYPE_CHECKING, Any
 from safe_torch.base import objects
 from safe_torch.base.collector import collector_paused
 from safe_torch.base.words import listed
+from safe_torch.protocol.steps import BETWEEN_STEPS, MANY, WALK, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables import origins
 from safe_torch.variables.gpu.devices import Devices, current_devices
 from safe_torch.variables.packing import Packing, Peer, stand_ins
 from safe_torch.variables.pickler import VariablePickler
 from safe_torch.variables.reasons import reason_for
 from safe_torch.variables.regions import Regions, may_hold_memory
-from safe_torch.variables.steps import BETWEEN_STEPS, MANY, WALK, Report, Skip, Step, StepReporter, variable_name
 from safe_torch.variables.stream import Outbox, Recipe, Record, Sink, Writer, to_bytes
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from safe_torch.variables.steps import StepReporter
+from safe_torch.protocol.steps import StepReporter
 
 # Bound now, because a patch to pickle may arrive in the middle of a move.
 dumps, loads = pickle.dumps, pickle.loads

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from safe_torch.protocol.steps import Step, StepReporter
 from safe_torch.variables.gpu.placement import Placement
 from safe_torch.variables.origins import library_of
 from safe_torch.variables.reasons import CannotMove
-from safe_torch.variables.steps import Step, StepReporter
 
 
 class OnDevice(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
+from safe_torch.base import linux
 from safe_torch.base.errors import logged
 from safe_torch.base.linux import signals_blocked
 from safe_torch.base.words import listed
@@ -49,27 +50,28 @@ class Readers:
         fork_state, link, order, (descriptor,) = received_order
         revival = Revival(self.taker.forker, fork_state.threads, fork_state.uses_gpu)
         is_checkpoint = failed_frames is None and self.checkpoints.is_in_cell
-        if isinstance(order, moves.Send):
-            sender = move.Sender(link, descriptor, order, self.shell, self.origins, self.gpu.copies)
-            sender.prepare(fork_state, revival)
-            self.gpu.copies.enter_copy(beneath_other_modes=is_checkpoint)
-            if not is_checkpoint:
-                self._send_at_once(sender.send, has_failed=failed_frames is not None)
-            self.checkpoints.after_leaving = lambda: sender.send(self.checkpoints.leaving_notes)
-            sender.send_unless_the_cell_must_end_first()
-            return
-        restoring.for_a_sender(fork_state.descriptors, None)
+        send = order if isinstance(order, moves.Send) else None
+        linux.die_with_parent()
+        notes = restoring.for_a_sender(fork_state.descriptors, send.files_at_exit if send else None)
         context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
         fixups.apply(fork_state.for_fixups, context, for_a_move=True)
         revival.for_a_move()
-        self.gpu.copies.enter_copy()
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())] if is_checkpoint else failed_frames
-        copies.do_job(descriptor, self.shell, frames or [], self.gpu.copies)
+        self.gpu.copies.enter_copy(beneath_other_modes=send is not None and is_checkpoint)
+        if send is None:
+            frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())] if is_checkpoint else failed_frames
+            copies.do_job(descriptor, self.shell, frames or [], self.gpu.copies)
+        sender = move.Sender(
+            link, descriptor, send, self.shell, self.origins, self.gpu.copies, fork_state, revival.lost, notes
+        )
+        if not is_checkpoint:
+            self._send_at_once(sender.send, has_failed=failed_frames is not None)
+        self.checkpoints.after_leaving = lambda: sender.send(self.checkpoints.leaving_notes)
+        sender.send_unless_the_cell_must_end_first()
 
     def _send_at_once(self, send: Callable[[list[str]], NoReturn], has_failed: bool) -> NoReturn:
         """A failed cell never ends its `with` blocks, and what they had set must not move as if it were for good."""
-        if not (has_failed and (cell := self.checkpoints._cell)):
+        if not (has_failed and (surroundings := self.checkpoints.surroundings)):
             send([])
-        set_back = cell.surroundings.restore(skipped_clean_up=True)
+        set_back = surroundings.restore(skipped_clean_up=True)
         notes = [f"Set back to how it was before the statement: {listed(set_back)}."] if set_back else []
-        cell.surroundings.context.run(send, notes)
+        surroundings.context.run(send, notes)

@@ -14,7 +14,8 @@ from safe_torch.base.incident import State
 from safe_torch.base.words import listed, plain, size_in_words
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.protocol.messages import CloseFiles
-from safe_torch.protocol.moves import FinishMove, Leave, MoveFinished, MoveStep, Receive, Send, Sent
+from safe_torch.protocol.moves import FinishMove, Leave, MoveFinished, Receive, Send, Sent
+from safe_torch.protocol.steps import Step
 from safe_torch.supervisor.front.ledger import Ledger
 from safe_torch.supervisor.front.notices import Notices
 from safe_torch.supervisor.front.relay import Relay
@@ -77,7 +78,7 @@ class Move:
                 self._notice.clear()
 
     async def _attempt_until_it_works(self, snapshot: Snapshot, old: WorkerHandle | None) -> tuple[WorkerHandle, Sent]:
-        skipped: dict[MoveStep, str] = {}
+        skipped: dict[Step, str] = {}
         for _ in range(_MOST_ATTEMPTS):
             worker = self.workers.spawn()
             try:
@@ -90,7 +91,7 @@ class Move:
         raise ProcessFailed(f"more than {_MOST_ATTEMPTS} variables or libraries crashed or hung it")
 
     async def _attempt(
-        self, snapshot: Snapshot, worker: WorkerHandle, skipped: dict[MoveStep, str], old: WorkerHandle | None
+        self, snapshot: Snapshot, worker: WorkerHandle, skipped: dict[Step, str], old: WorkerHandle | None
     ) -> Sent:
         self.workers.order_start(worker, awaits_move=True)
         copy = await self.store.copy_of(snapshot)

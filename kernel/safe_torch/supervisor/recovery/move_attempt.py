@@ -7,16 +7,16 @@ from collections.abc import Callable
 from safe_torch.base import procfs
 from safe_torch.evidence import waits
 from safe_torch.protocol.messages import Reply
-from safe_torch.protocol.moves import MoveProgress, MoveStep, OtherEndLeft, Sent
+from safe_torch.protocol.moves import MoveProgress, OtherEndLeft, Sent
+from safe_torch.protocol.steps import BETWEEN_STEPS, Step
 from safe_torch.supervisor.processes.process import Process, ProcessFailed
 
 _LONGEST_IMPORT = 40  # times the timeout
-_NO_STEP = MoveStep("", "")
 _DOING = {"import": "importing it", "survey": "looking through the modules", "walk": "looking through the variables"}
 
 
 class StepFailed(ProcessFailed):
-    def __init__(self, reason: str, step: MoveStep) -> None:
+    def __init__(self, reason: str, step: Step) -> None:
         super().__init__(reason)
         self.step = step
 
@@ -24,14 +24,14 @@ class StepFailed(ProcessFailed):
 class End:
     def __init__(self, process: Process, doing: str) -> None:
         self.process, self._doing = process, doing
-        self.step, self.size = _NO_STEP, 0
+        self.step, self.size = BETWEEN_STEPS, 0
         self.heard = self._last_message = time.monotonic()
         self._cpu_ticks = 0
 
     async def follow(self) -> Reply:
         try:
             while isinstance(reply := await self.process.receive(), MoveProgress | OtherEndLeft):
-                self.step = reply.step if isinstance(reply, MoveProgress) else _NO_STEP
+                self.step = reply.step if isinstance(reply, MoveProgress) else BETWEEN_STEPS
                 self.size = reply.size if isinstance(reply, MoveProgress) else self.size
                 self.heard = self._last_message = time.monotonic()
         except ProcessFailed as failure:

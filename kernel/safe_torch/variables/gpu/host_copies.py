@@ -19,13 +19,13 @@ from typing import Any
 from safe_torch.base import procfs
 from safe_torch.base.linux import map_over
 from safe_torch.base.words import listed, size_in_words
+from safe_torch.protocol.steps import variable_name
 from safe_torch.variables.gpu.at_failure import DataAtFailure
 from safe_torch.variables.gpu.checksums import CHUNK_BYTES, Checksummer, chunks_in
 from safe_torch.variables.gpu.devices import Devices, bytes_of, current_devices
 from safe_torch.variables.gpu.inventory import Inventory, choose, take_inventory
 from safe_torch.variables.memory import memory_at, memory_of
 from safe_torch.variables.reasons import CannotMove, error_in_words
-from safe_torch.variables.steps import variable_name
 
 WALK_LIMIT = 100_000
 _SHORTEST_WALK_SECONDS = 0.5

@@ -14,10 +14,10 @@ from IPython.core.error import UsageError
 
 from safe_torch.base.words import listed, plain
 from safe_torch.examine import describe
+from safe_torch.protocol.steps import Step
 from safe_torch.variables.gpu import fetching
 from safe_torch.variables.load import CutShort, Losses, load
 from safe_torch.variables.save import save
-from safe_torch.variables.steps import Step
 from safe_torch.worker.post_mortem.frames import locals_of
 from safe_torch.worker.services import Services
 from safe_torch.worker.snapshot.copies import NoCopy, Scene, ThrowawayCopy

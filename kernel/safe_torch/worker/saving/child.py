@@ -21,8 +21,8 @@ from safe_torch.base.words import signal_in_words
 from safe_torch.forking import native_threads
 from safe_torch.forking.bare import bare_fork
 from safe_torch.forking.child import fork_with_threads
+from safe_torch.protocol.steps import BETWEEN_STEPS, Report, Step
 from safe_torch.variables.reasons import error_in_words
-from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
 
 MOST_ATTEMPTS = 20
 _LONGER_FOR_AN_IMPORT = 8

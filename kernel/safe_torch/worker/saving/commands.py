@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from IPython.core.error import UsageError
 
 from safe_torch.base.words import counted, listed, plain, size_in_words
-from safe_torch.variables.steps import Report, Step, variable_name
+from safe_torch.protocol.steps import Report, Step, variable_name
 from safe_torch.worker.saving import reading
 from safe_torch.worker.saving.autosave import Autosave
 from safe_torch.worker.saving.autosaves import moment_in_words

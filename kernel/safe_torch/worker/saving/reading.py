@@ -10,10 +10,10 @@ import os
 import tempfile
 from typing import Any, NoReturn
 
+from safe_torch.protocol.steps import BETWEEN_STEPS, Report, Step
 from safe_torch.rerun import confinement
 from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.load import Losses, load
-from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
 from safe_torch.worker.saving.child import MOST_ATTEMPTS, ChildFailed, GuardedChild, Parent, fork_the_worker
 from safe_torch.worker.saving.state_file import Refused, Saved
 

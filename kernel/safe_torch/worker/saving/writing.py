@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 from safe_torch.base import objects
 from safe_torch.base.words import size_in_words
 from safe_torch.examine import describe
+from safe_torch.protocol.steps import BETWEEN_STEPS, Report, Step
 from safe_torch.variables.gpu.barrier import bar_the_device, refuse_other_libraries_arrays
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.memory import storage_of
@@ -21,7 +22,6 @@ from safe_torch.variables.origins import globals_made_by_compilers, is_installed
 from safe_torch.variables.reasons import CannotMove, error_in_words
 from safe_torch.variables.reducers.tensors import download
 from safe_torch.variables.save import Manifest, save
-from safe_torch.variables.steps import BETWEEN_STEPS, Report, Step
 from safe_torch.worker.saving.child import MOST_ATTEMPTS, ChildFailed, Fork, GuardedChild, Parent
 from safe_torch.worker.saving.state_file import Contents, Draft, Refused
 

@@ -107,7 +107,6 @@ def do_job(descriptor: int, shell: Any, frames: list[FrameType], gpu_copies: Hos
     from multiprocessing.connection import Connection
 
     try:
-        linux.die_with_parent()
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
         for signum in parking.FATAL:  # it is to die, and not to wait for the supervisor
             linux.libc.signal(signum, ctypes.c_void_p(signal.SIG_DFL))

@@ -9,20 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from safe_torch.base import linux
 from safe_torch.examine import describe
-from safe_torch.forking.reviving import Revival
 from safe_torch.live_move import receiving, sending
 from safe_torch.live_move.leaving import close_what_stays
 from safe_torch.protocol import moves
 from safe_torch.protocol.files import Children
 from safe_torch.protocol.link import LinkToSupervisor
+from safe_torch.protocol.steps import WALK, Step, variable_name
 from safe_torch.variables.gpu.fetching import Fetched
 from safe_torch.variables.gpu.host_copies import HostCopies
 from safe_torch.variables.save import is_plain
-from safe_torch.variables.steps import WALK, Step, variable_name
-from safe_torch.worker import fixups
-from safe_torch.worker.descriptors import restoring
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.origins import Origins
 from safe_torch.worker.kernel.shell_state import host_for, start_up_variables
@@ -44,17 +40,13 @@ class Sender:
     shell: Any
     origins: Origins
     copies: HostCopies
+    fork_state: ForkState
+    lost_threads: list[threading.Thread]
+    notes: list[str]
 
-    def prepare(self, fork_state: ForkState, revival: Revival) -> None:
-        linux.die_with_parent()
-        self._skipped = {Step(step.kind, step.name): reason for step, reason in self.order.skipped}
-        self._notes = restoring.for_a_sender(fork_state.descriptors, self.order.files_at_exit)
-        self._memory = fork_state.memory
-        self._timers = fork_state.for_fixups.get("Interval timers")
-        context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
-        fixups.apply(fork_state.for_fixups, context, for_a_move=True)
-        revival.for_a_move()
-        self._threads = [thread.name for thread in revival.lost if not is_a_helper(thread)]
+    def __post_init__(self) -> None:
+        self._skipped = dict(self.order.skipped)
+        self._timers = self.fork_state.for_fixups.get("Interval timers")
 
     def send_unless_the_cell_must_end_first(self) -> None:
         """In a checkpoint, `no_grad` and the like are still in force, and would move as if they were for good."""
@@ -69,7 +61,7 @@ class Sender:
                 _progress_to(self.link)(WALK, 0)
                 variables = describe.variables_of(self.shell)
                 suspects = {name: value for name, value in variables.items() if not is_plain(value)}
-                self._notes += losses.memory_notes(suspects, self._memory, self.order.is_current)
+                self.notes += losses.memory_notes(suspects, self.fork_state.memory, self.order.is_current)
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
@@ -86,9 +78,9 @@ class Sender:
                 left=moves.LeftBehind(departure.finalizers_moved, departure.attributes_left),
                 made_in=self.origins.cells,
                 cell_numbers=internals.cell_numbers(self.shell),
-                threads=self._threads,
+                threads=[thread.name for thread in self.lost_threads if not is_a_helper(thread)],
                 children=Children(to_end=pool_workers()),
-                notes=[*self._notes, *notes],
+                notes=[*self.notes, *notes],
                 lineage=self.origins.lineage,
             )
             self.link.send(sent)
@@ -145,4 +137,4 @@ def _stream_on(descriptor: int) -> socket.socket:
 
 
 def _progress_to(link: LinkToSupervisor) -> Callable[[Step, int], None]:
-    return lambda step, size: link.send(moves.MoveProgress(moves.MoveStep(*step), size))
+    return lambda step, size: link.send(moves.MoveProgress(step, size))
