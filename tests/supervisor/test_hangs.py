@@ -269,6 +269,13 @@ def test_a_hang_at_exit_is_recorded_and_mentioned_once(nb, hang, expected):
     assert "hung at exit" not in nb.ok("1").shown
 
 
+def test_a_proven_hang_at_exit_ends_with_no_signal(nb):
+    nb.load_native(LOCKS)
+    nb.ok("ctypes.CDLL(None)['__cxa_atexit'](lib.block, None, None)")
+    nb.request("shutdown_request", {"restart": False}, "control")
+    assert eventually(lambda: not is_alive(nb.process), 60)
+
+
 @pytest.mark.parametrize(
     "work",
     [

@@ -57,14 +57,14 @@ class ExitWatch:
 
     async def _is_proven_hang(self, worker: WorkerHandle) -> bool:
         """An untimed wait in a native exit handler, with no thread or child left that is getting anywhere."""
-        before = waits.of_process(worker.pid, worker.gil)
+        before = _waits_of(worker)
         own, known = before.get(worker.pid), self._unfinished
         self._is_stuck = not self._may_be_working(worker, before)
         if known and known.culprit and known.culprit.waits_for == (own.words if own else ""):
             return False
         self._unfinished = await self._capture(worker, own)
         in_exit_handler = any(frame.function in ("exit", "__GI_exit") for frame in self._unfinished.stack)
-        is_still = before == waits.of_process(worker.pid, worker.gil) and not procfs.children(worker.pid)
+        is_still = before == _waits_of(worker) and not procfs.children(worker.pid)
         if in_exit_handler and is_still and all(wait and not wait.timed for wait in before.values()):
             self._is_stuck = True
             return True
@@ -93,3 +93,9 @@ class ExitWatch:
                     wait.note_on(thread)
         self._inspector.annotate(incident.threads, worker)
         return incident
+
+
+def _waits_of(worker: WorkerHandle) -> dict[int, waits.Wait | None]:
+    """Without the kernel's own threads, whose timers free nobody."""
+    found = waits.of_process(worker.pid, worker.gil)
+    return {number: wait for number, wait in found.items() if number not in worker.kernel_threads}
