@@ -10,9 +10,9 @@ import sys
 import time
 from importlib.metadata import version
 
-from benchmarks import footprint, healthy, isolated, large, long_cell, notebook, recovery, saving, threads
+from benchmarks import footprint, growth, healthy, isolated, large, long_cell, notebook, recovery, saving, threads
 
-MODULES = (notebook, healthy, threads, recovery, isolated, large, saving, long_cell, footprint)
+MODULES = (notebook, healthy, threads, recovery, isolated, large, saving, long_cell, growth, footprint)
 GROUPS = {module.__name__.rpartition(".")[2]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)

@@ -1,5 +1,6 @@
 """What grows with the data: copy-on-write, and a move. Needs about 13 GiB of free memory."""
 
+import operator
 import re
 import time
 
@@ -40,6 +41,12 @@ def first_pass(data):
     return seconds, fork, extra / GIB
 
 
+def first_pass_row(name, data, copy, rounds):
+    """In turns, since the price of fresh pages varies threefold from one minute to the next."""
+    ways = (lambda: copying(data, copy), lambda: first_pass(data)[0])
+    return ratio_row(f"A first in-place pass over {name}, against a copy", *medians(ways, operator.call, rounds), 1.5)
+
+
 def after_a_pause(nb, code):
     time.sleep(2)
     return timed(run, nb, code)
@@ -73,11 +80,10 @@ def rows():
         if psutil.virtual_memory().available < 3.2 * size * GIB:
             yield f"| {size} GiB: skipped, too little free memory | | | | |"
             continue
-        copy, (seconds, fork, extra) = copying(tensors(size), "clone"), first_pass(tensors(size))
-        yield ratio_row(f"A first in-place pass over {size} GiB of tensors, against a copy", copy, seconds, 1.5)
-        if size < 1:  # numpy asks for huge pages, which makes its copy cheaper
-            copy, seconds = copying(arrays(size), "copy"), first_pass(arrays(size))[0]
-            yield ratio_row(f"A first in-place pass over {size} GiB of arrays, against a copy", copy, seconds, 1.5)
+        _, fork, extra = first_pass(tensors(size))
+        yield first_pass_row(f"{size} GiB of tensors", tensors(size), "clone", 5 if size < 1 else 2)
+        if size < 1:  # numpy asks for huge pages, and works on one thread
+            yield first_pass_row(f"{size} GiB of arrays", arrays(size), "copy", 5)
         yield plain_row(f"Taking a snapshot of {size} GiB", fork, "ms")
         yield plain_row(f"Extra memory while rewriting {size} GiB", extra, "GiB")
         moves = medians((with_dill, with_refresh), lambda way, size=size: way(size), 3 if size < 1 else 1)

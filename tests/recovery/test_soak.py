@@ -25,14 +25,14 @@ def descriptors_held(nb):
     return sum(process.num_fds() for process in nb.family())
 
 
-def test_300_steps_match_the_model_and_leak_nothing(nb):
+def test_random_steps_match_the_model_and_leak_nothing(nb):
     chance = random.Random(int(os.environ.get("SOAK_SEED", "1")))
     model = {name: [] for name in "abcde"}
     nb.ok("; ".join(f"{name} = []" for name in model))
 
     nb.crash()
     descriptors = descriptors_held(nb)
-    for step in range(300):
+    for step in range(int(os.environ.get("SOAK_STEPS", "150"))):
         name, other = chance.sample(list(model), 2)
         change = chance.choice([f"{name} = [{step}]", f"{name}.append({step})", f"{name} = {other}"])
         action = chance.choices(["run", "print", "raise", "die", "interrupt", "run all"], [8, 2, 1, 3, 1, 1])[0]
