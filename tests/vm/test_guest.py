@@ -37,8 +37,9 @@ def work(fail):
         if number == 4: fail()
         done.append(number)
 def leak():
-    held, steps = [], []
-    while True: held.append(b'x' * 10_000_000); steps.append(1)
+    held, steps, began = [], [], time.monotonic()
+    while True:  # at 3 GB/s at most: by the guest's clock, which counts instructions, it could outrun any real machine
+        if len(held) < 300 * (time.monotonic() - began): held.append(b'x' * 10_000_000); steps.append(1)
 """
 
 
