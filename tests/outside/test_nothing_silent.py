@@ -1,6 +1,7 @@
 """What a rollback cannot keep is named, and nothing stale is written over what the failed cell saved."""
 
 import dbm.dumb
+import re
 import shelve
 
 import pytest
@@ -94,14 +95,41 @@ def test_asyncio_learns_a_childs_true_end_and_its_tasks_are_named(nb):
     assert "repeat" not in nb.crash().state
 
 
-@pytest.mark.parametrize("advice", [10, 18], ids=["DONTFORK", "WIPEONFORK"])
-def test_memory_that_a_fork_leaves_out_is_named(nb, advice):
-    nb.ok(
-        "import mmap, numpy as np; untouched = np.zeros(1 << 20); raw = mmap.mmap(-1, 1 << 16, mmap.MAP_PRIVATE)\n"
-        f"raw[:] = b'x' * len(raw); raw.madvise({advice}, 1 << 15); held = [np.frombuffer(raw)[-9:]]"
+def leave_out(advice, size=1 << 20):
+    return (
+        f"import mmap, numpy as np; untouched = np.zeros(1 << 20); raw = mmap.mmap(-1, {size}, mmap.MAP_PRIVATE)\n"
+        f"raw[:] = b'x' * len(raw); raw.madvise({advice}, len(raw) // 2); held = [np.frombuffer(raw)[-9:]]"
     )
-    state = nb.crash().state
-    assert "memory raw (" in state and "memory in held (" in state and "untouched" not in state
+
+
+@pytest.mark.parametrize("advice", [10, 18], ids=["DONTFORK", "WIPEONFORK"])
+def test_memory_that_a_fork_leaves_out_is_named_and_never_passed_on(nb, advice):
+    nb.ok(leave_out(advice))
+    assert re.search(r"raw.*left out of forks", nb.ok("%safe save state").shown) and nb.value("raw[-1]") == "120"
+    for _ in range(2):
+        state = nb.crash().state
+        assert "memory raw (" in state and "memory in held (" in state and "untouched" not in state
+        assert "left out of forks" in nb.run("%safe rescue held").shown
+    assert "left out of forks" in nb.ok("%safe rescue --at-crash").shown
+    assert nb.value("[name in globals() for name in ('raw', 'held', 'untouched')]") == "[False, False, True]"
+
+
+def test_a_gap_is_closed_and_named_wherever_it_lies(open_notebook):
+    nb = open_notebook()  # of its own, since this leaves a hole in the heap
+    nb.ok(leave_out(10))
+    nb.ok(
+        "import ctypes; small = np.ones(60000, 'u1'); page = ctypes.c_void_p(small.ctypes.data + 8191 & ~4095)\n"
+        "ctypes.CDLL(None).madvise(page, 8192, 10)"
+    )
+    assert "memory small (" in nb.crash().state
+    assert nb.run("raw[-1]").ename == "NativeCrash"
+
+
+def test_a_checkpoint_knows_its_gaps(nb):
+    """At this depth Python 3.11 maps 16 KiB for its frames, which is the size of the gap."""
+    nb.ok("import safe_torch\ndef deep(n): return deep(n - 1) if n else safe_torch.checkpoint()")
+    assert nb.run(f"{leave_out(10, 32768)}; deep(104); 1 / 0").ename == "ZeroDivisionError"
+    assert "memory raw (" in nb.ok("%safe rescue").shown
 
 
 def test_a_mild_loss_does_not_hide_a_fatal_one(nb):

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from safe_torch.base import left_out
 from safe_torch.base.objects import is_a
 from safe_torch.base.procfs import Maps
 from safe_torch.variables import rebuild
@@ -49,6 +50,7 @@ class Regions:
     def __init__(self, everything: Callable[[], Iterable[Any]]) -> None:
         self._everything = everything
         self._blocks: dict[tuple[int, int], Block] = {}
+        self._left_out = left_out.LeftOut()
 
     def locate(self, value: Any) -> tuple[Any, int]:
         """What to pickle in order to get the value's memory across, and the address at which that starts."""
@@ -66,9 +68,14 @@ class Regions:
         if isinstance(owner, _BUFFERS):
             return owner, start
         if (start, size) not in self._blocks:
+            self.refuse_if_left_out(start, size, is_from_malloc=_owns_memory(owner))
             self._blocks[start, size] = _block(start, size, owner)
         block = self._blocks[start, size]
         return block, block.start
+
+    def refuse_if_left_out(self, start: int, size: int, is_from_malloc: bool) -> None:
+        if self._left_out.overlaps(start, size, is_from_malloc):
+            raise CannotMove(f"its memory was lost, as {left_out.REASON}")
 
     def _span_around(self, start: int, end: int) -> _Span | None:
         index = bisect.bisect_right(self._spans, start, key=lambda span: span.start) - 1

@@ -25,6 +25,7 @@ def reduce_mmap(packing: Packing, mapped: mmap.mmap) -> Any:
     if mapped.closed:
         raise CannotMove("it holds a memory map that was closed")
     start, size = extent_of(mapped)
+    packing.regions.refuse_if_left_out(start, size, is_from_malloc=False)
     mapping = file_mapping_at(start)
     if not is_readable(start, size) or (mapping and os.stat(mapping.path).st_size < mapping.offset + size):
         raise CannotMove("it is mapped from a file that has been truncated")

@@ -40,6 +40,13 @@ def let_go(entries: list[Descriptor]) -> None:
     os.close(placeholder)
 
 
+def unmap_devices(prefixes: tuple[str, ...]) -> None:
+    """A driver keeps a dead worker's GPU memory for as long as any process maps its device."""
+    for mapping in procfs.Maps.of(os.getpid()).mappings if prefixes else ():
+        if mapping.path.startswith(prefixes):
+            map_over(mapping.start, mapping.end - mapping.start, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+
+
 def _find_copies(entries: list[Descriptor]) -> None:
     """They share an offset, locks or a count, and must do so again."""
     alike: dict[tuple[procfs.Inode, tuple[str, ...]], list[Descriptor]] = {}

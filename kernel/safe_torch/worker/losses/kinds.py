@@ -7,16 +7,15 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from safe_torch.base import procfs
+from safe_torch.base import left_out, procfs
 from safe_torch.base.objects import attributes_of, is_a
 from safe_torch.variables.gpu.devices import current_devices
 from safe_torch.variables.memory import extent_of
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
-from safe_torch.worker.descriptors.memory import InheritedMemory
 
 _CHANGES_STAY = " (changes to it were not undone)"
 MAPPED_FILE, SHARED_MEMORY = "mapped file {}", "shared memory {}"
-LEFT_OUT = "memory {} (it is marked to be left out of forks)"
+LEFT_OUT = f"memory {{}} ({left_out.REASON})"
 
 Paths = Callable[[Any], Iterable[Any]]
 
@@ -127,15 +126,17 @@ def _is_ctypes_value(item: Any) -> bool:
     return is_a(item, "ctypes", "_SimpleCData") or is_a(item, "ctypes", "Structure")
 
 
-def lost_data(item: Any, maps: procfs.Maps, memory: InheritedMemory) -> str:
+def lost_data(item: Any, maps: procfs.Maps, lost: left_out.LeftOut) -> str:
     """For something that `has_data`: words if its bytes are not those that it had at the snapshot."""
     address, size = _extent_of_data(item)
     if not size:
         return ""
+    if lost.overlaps(address, size, _is_from_malloc(item)):
+        return LEFT_OUT
     if (mapping := maps.at(address)) and mapping.permissions[1::2] == "ws":
         is_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/shm/")
         return (MAPPED_FILE if is_file else SHARED_MEMORY) + _CHANGES_STAY
-    return LEFT_OUT if memory.was_left_out(address, size, _is_from_malloc(item)) else ""
+    return ""
 
 
 def _is_from_malloc(item: Any) -> bool:

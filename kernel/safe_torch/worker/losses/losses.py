@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from safe_torch.base import procfs
 from safe_torch.base.errors import logged
+from safe_torch.base.left_out import LeftOut
 from safe_torch.base.objects import Found, is_a, parts_of, walk
 from safe_torch.base.words import counted, listed
 from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
-from safe_torch.worker.descriptors.memory import InheritedMemory
 from safe_torch.worker.fixups import RestoreContext
 from safe_torch.worker.losses import kinds
 
@@ -25,11 +25,9 @@ _HUBS = (("logging", "Manager"), ("IPython", "InteractiveShell"), ("ipykernel.io
 _CLOSED_OR_HALF_MADE = (AttributeError, BufferError, OSError, RuntimeError, TypeError, ValueError)
 
 
-def name_all(
-    variables: Mapping[str, Any], context: RestoreContext, memory: InheritedMemory, hubs: Iterable[object]
-) -> None:
+def name_all(variables: Mapping[str, Any], context: RestoreContext, hubs: Iterable[object]) -> None:
     """Before any thread is revived, which could change what is looked at."""
-    search = _Search(context, memory)
+    search = _Search(context)
     limit, seconds = _LONG_WALK if search.lost or context.objects_broken or search.lost_threads else _SHORT_WALK
     finds = walk(
         variables,
@@ -47,12 +45,12 @@ def name_all(
     context.not_restored[:0] = dict.fromkeys(search.by_variable() + search.left_over(variables))
 
 
-def memory_notes(variables: Mapping[str, Any], memory: InheritedMemory, is_current: bool) -> list[str]:
+def memory_notes(variables: Mapping[str, Any], is_current: bool) -> list[str]:
     """For a move from a snapshot: sentences on the data that the snapshot does not have as it was.
 
     `is_current` says that no code has run since, so that even shared memory is as it was.
     """
-    maps, holders = procfs.Maps.of(os.getpid()), defaultdict[str, dict[str, None]](dict)
+    maps, lost, holders = procfs.Maps.of(os.getpid()), LeftOut(), defaultdict[str, dict[str, None]](dict)
     limit, seconds = _LONG_WALK
     has_data: dict[int, bool] = {}  # by class
     with logged("looking for shared memory"):
@@ -61,7 +59,7 @@ def memory_notes(variables: Mapping[str, Any], memory: InheritedMemory, is_curre
                 if (kind := id(type(item))) not in has_data:
                     has_data[kind] = kinds.has_data(item)
                 if has_data[kind]:
-                    holders[kinds.lost_data(item, maps, memory).partition(" (")[0]][name] = None
+                    holders[kinds.lost_data(item, maps, lost).partition(" (")[0]][name] = None
     sentences = {kinds.LEFT_OUT.partition(" (")[0]: "Memory in {} is marked to be left out of forks, and was lost."}
     if not is_current:
         sentences[kinds.SHARED_MEMORY] = "Changes to the pinned or shared memory in {} were not undone."
@@ -76,8 +74,8 @@ class _Holder(NamedTuple):
 
 
 class _Search:
-    def __init__(self, context: RestoreContext, memory: InheritedMemory) -> None:
-        self._context, self._memory = context, memory
+    def __init__(self, context: RestoreContext) -> None:
+        self._context, self._left_out = context, LeftOut()
         self.lost = {entry.number: entry for entry in context.descriptors if _is_lost(entry)}
         self.lost_threads = {id(thread) for thread in context.threads if thread not in context.threads_replaced}
         self._files = {entry.path: entry for entry in self.lost.values() if entry.is_file}
@@ -127,7 +125,7 @@ class _Search:
             return known.words
         if traits.is_lock:
             return kinds.held_lock(item) if self.lost_threads and find.depth <= 1 else ""
-        return kinds.lost_data(item, self._maps, self._memory) if traits.has_data else ""
+        return kinds.lost_data(item, self._maps, self._left_out) if traits.has_data else ""
 
     def _traits_of(self, item: Any) -> "_Traits":
         if (traits := self._traits.get(id(type(item)))) is None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from safe_torch.base import linux, parking, procfs
+from safe_torch.base import left_out, linux, parking, procfs
 from safe_torch.base.errors import log_error
 from safe_torch.base.words import signal_in_words
 from safe_torch.forking import native_threads
@@ -33,8 +33,14 @@ Fork = Callable[[Callable[[], None]], int]  # given what the child must do first
 
 
 def fork_the_worker(prepare: Callable[[], None]) -> int:
+    gaps = left_out.gaps_in_a_copy_of(os.getpid())
+
+    def close_gaps_and_prepare() -> None:
+        left_out.close_gaps(gaps)
+        prepare()
+
     with warnings.catch_warnings(action="ignore"):  # Some libraries warn of any fork.
-        return fork_with_threads(prepare)
+        return fork_with_threads(close_gaps_and_prepare)
 
 
 def fork_a_copy(prepare: Callable[[], None]) -> int:

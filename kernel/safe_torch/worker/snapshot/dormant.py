@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from safe_torch.base import left_out
 from safe_torch.base.linux import libc_holding_gil, set_oom_score_adjustment
 from safe_torch.forking.pausing import PausedThreads
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import Progress
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.worker.descriptors import descriptors, letting_go
-from safe_torch.worker.descriptors.memory import InheritedMemory
 from safe_torch.worker.supervisor_link import SupervisorLink
 
 FAILED_COPY = b"failed copy"
@@ -33,7 +33,8 @@ class ForkState:
     plumbing: set[int]  # those of them that a new worker makes afresh
     for_fixups: dict[str, Any]
     uses_gpu: bool
-    memory: InheritedMemory
+    device_prefixes: tuple[str, ...]  # of the GPU in use
+    gaps: list[range] | None = None  # in the copy's memory, if they were looked for
     name: bytes = b"snapshot"  # as `top` shows it
     read_progress: Callable[[], Progress] = Progress
     threads: PausedThreads = field(default_factory=PausedThreads)
@@ -55,9 +56,10 @@ def wait_for_order(
     own_end: int,
 ) -> ReceivedOrder:
     """Returns only in a copy that has been given an order."""
+    left_out.close_gaps(fork_state.gaps or [])
     link, own_name = LinkToSupervisor(own_end), _rename_process(fork_state.name)
     with ending_on_failure(link):
-        fork_state.memory.let_go()
+        letting_go.unmap_devices(fork_state.device_prefixes)
         if fork_state.threads.disturbed:  # they may have opened or closed anything since the worker's own survey
             fork_state.descriptors = descriptors.survey(fork_state.kept | {own_end}, streams, fork_state.worker)
         letting_go.let_go(fork_state.descriptors)

@@ -61,7 +61,7 @@ class Sender:
                 _progress_to(self.link)(WALK, 0)
                 variables = describe.variables_of(self.shell)
                 suspects = {name: value for name, value in variables.items() if not is_plain(value)}
-                self.notes += losses.memory_notes(suspects, self.fork_state.memory, self.order.is_current)
+                self.notes += losses.memory_notes(suspects, self.order.is_current)
             host = host_for(self.shell, self.origins, self._timers)
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]

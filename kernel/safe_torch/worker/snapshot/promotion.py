@@ -48,7 +48,7 @@ def promote(
     context.threads = revival.lost
     fixups.forget_waiters(context.threads, revival.stacks)
     hubs = [loop, app.kernel, app.shell.user_ns]
-    losses.name_all(describe.variables_of(app.shell), context, fork_state.memory, hubs)
+    losses.name_all(describe.variables_of(app.shell), context, hubs)
 
     internals.retire_plumbing(app)
     for number in fork_state.plumbing:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from safe_torch.base import left_out
 from safe_torch.base.linux import libc_holding_gil
 from safe_torch.examine import describe
 from safe_torch.forking import calls, fork, gil, native_threads
@@ -21,7 +22,6 @@ from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.link import descriptor_pair
 from safe_torch.worker import fixups
 from safe_torch.worker.descriptors import descriptors
-from safe_torch.worker.descriptors.memory import InheritedMemory, is_whole_copy
 from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.app import WorkerApp
 from safe_torch.worker.snapshot import dormant
@@ -54,7 +54,7 @@ class Taker:
         self._numbers, self._census = itertools.count(), Census(internals.is_kernel_thread)
         self._loop_has_work, self._taken_at = False, 0.0
         self._clocks: dict[int, int | None] = {}
-        self._was_whole = True  # the last fork left no memory out
+        self._expects_gaps = False  # in the memory of the next copy
 
     def may_have_changed_in_background(self) -> bool:
         if self._loop_has_work:
@@ -80,6 +80,8 @@ class Taker:
         # Outermost, because waiting for it lets other threads run, and its files come and go while it writes.
         with fork.ONE_AT_A_TIME, internals.history_at_rest(shell):
             fork_state = self._remember()
+            if self._expects_gaps or isinstance(point, InsideCell):
+                self._find_gaps(fork_state)
             if isinstance(point, InsideCell):
                 fork_state.name, fork_state.read_progress = b"checkpoint", self.read_progress
             numbers = [entry.number for entry in fork_state.descriptors]
@@ -111,6 +113,7 @@ class Taker:
         # Not the sockets that come and go: asking zmq for those in another process can spin for ever.
         fork_state = self._remember(self._app.socket_descriptors | {own_end})
         fork_state.name = dormant.FAILED_COPY
+        self._find_gaps(fork_state)
         fork_state.threads.plumbing = {
             each.native_id or 0 for each in threading.enumerate() if internals.is_kernel_thread(each)
         }
@@ -130,10 +133,12 @@ class Taker:
         )
         users = descriptors.survey(kept, self._streams)
         uses_gpu = self._gpu.is_in_use([entry.path for entry in users])
-        memory = InheritedMemory(self._gpu.device_prefixes)
-        if uses_gpu or not self._was_whole:
-            memory.list_mappings()
-        return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu, memory)
+        devices = self._gpu.device_prefixes if uses_gpu else ()
+        return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu, devices)
+
+    def _find_gaps(self, fork_state: dormant.ForkState) -> None:
+        fork_state.gaps = left_out.gaps_in_a_copy_of(self._supervisor_link.writer.owner)
+        self._expects_gaps = bool(fork_state.gaps or self.forker.obstacle)  # a plain fork's copy cannot be measured
 
     def _fork_when_still(self, fork_state: dormant.ForkState, snapshot_id: str) -> dormant.ReceivedOrder | None:
         def attempt(kernels: set[int], users: set[int]) -> dormant.ReceivedOrder | None:
@@ -157,13 +162,13 @@ class Taker:
                     return dormant.wait_for_order(
                         self._supervisor_link, self.forker.fork_alone, self._streams, fork_state, snapshots_end
                     )
-                self._was_whole = is_whole_copy(self.forker.newest_copy)
+                is_known = fork_state.gaps is not None or _is_our_size(self.forker.newest_copy)
                 libc_holding_gil.close(ends.pop())
                 if self._could_be_noticed(fork_state, still):
                     polled = ctypes.create_string_buffer(struct.pack("ihh", supervisors_end, select.POLLIN, 0))
                     libc_holding_gil.poll(polled, 1, _LETTING_GO_MILLISECONDS)
-            if not (self._was_whole or fork_state.memory.is_listed):
-                fork_state.memory.list_mappings()
+            if not is_known:
+                self._find_gaps(fork_state)
                 raise NotStill  # so once more; this copy ends as its link closes
             self._supervisor_link.link.send(messages.SnapshotLink(snapshot_id), [supervisors_end])
         finally:
@@ -177,3 +182,9 @@ class Taker:
         return bool(still.disturbed) or any(
             entry.is_noticeable and entry.path != history for entry in fork_state.descriptors
         )
+
+
+def _is_our_size(copy: int) -> bool:
+    """Just after the fork, a cheap proof that it left no gap. Not from a deep stack, where any call may map memory."""
+    theirs, ours = (calls.read_start(path).split()[:1] for path in (b"/proc/%d/statm" % copy, b"/proc/self/statm"))
+    return theirs == ours != []
