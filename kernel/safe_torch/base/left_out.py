@@ -13,7 +13,7 @@ import re
 from safe_torch.base import procfs
 from safe_torch.base.linux import libc_holding_gil as libc
 
-REASON = "it is marked to be left out of forks"
+MARKED = "marked to be left out of forks"
 
 _INACCESSIBLE, _WIPE_ON_FORK = 0, 18
 _BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS

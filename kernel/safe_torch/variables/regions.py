@@ -75,7 +75,7 @@ class Regions:
 
     def refuse_if_left_out(self, start: int, size: int, is_from_malloc: bool) -> None:
         if self._left_out.overlaps(start, size, is_from_malloc):
-            raise CannotMove(f"its memory was lost, as {left_out.REASON}")
+            raise CannotMove(f"its memory is {left_out.MARKED}")
 
     def _span_around(self, start: int, end: int) -> _Span | None:
         index = bisect.bisect_right(self._spans, start, key=lambda span: span.start) - 1

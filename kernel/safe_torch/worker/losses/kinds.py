@@ -15,7 +15,7 @@ from safe_torch.worker.descriptors.descriptors import Descriptor, Kind
 
 _CHANGES_STAY = " (changes to it were not undone)"
 MAPPED_FILE, SHARED_MEMORY = "mapped file {}", "shared memory {}"
-LEFT_OUT = f"memory {{}} ({left_out.REASON})"
+LEFT_OUT = f"memory {{}} (it is {left_out.MARKED})"
 
 Paths = Callable[[Any], Iterable[Any]]
 
