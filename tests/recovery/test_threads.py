@@ -1,5 +1,6 @@
 """A snapshot keeps the other threads, and they never notice it."""
 
+import ast
 import os
 import shutil
 import subprocess
@@ -169,7 +170,7 @@ for name in waits: threading.Thread(target=wait, args=[name], daemon=True).start
 def test_timed_waits_end_neither_early_nor_never_under_a_stream_of_snapshots(nb):
     nb.ok(WAITS)
     assert eventually(lambda: nb.value("len(ended) == len(waits)") == "True")
-    assert nb.value("set(ended.values()), list(second)") == "({(0, True)}, [1, 0])"
+    assert ast.literal_eval(nb.value("set(ended.values()), list(second)")) == ({(0, True)}, [1, 0])
 
 
 CHECKS_ITS_ID = """
