@@ -17,7 +17,6 @@ MARKED = "marked to be left out of forks"
 
 _INACCESSIBLE, _WIPE_ON_FORK = 0, 18
 _BLANK = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-_HEADING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) ", re.MULTILINE)
 _map = ctypes.PYFUNCTYPE(*[ctypes.c_long] * 7)(("mmap", libc))
 
 _gaps: list[range] = []  # of the fork that made this process, since one may have been filled before we could close it
@@ -43,9 +42,9 @@ def close_gaps(gaps: list[range]) -> None:
 class LeftOut:
     """For one look at a copy's memory."""
 
-    def overlaps(self, address: int, size: int, is_from_malloc: bool) -> bool:
-        """The marks are slow to read. But nobody has malloc's memory wiped, and a wiped page is not resident."""
-        is_unwiped = is_from_malloc or (_is_resident(address) and _is_resident(address + size - 1))
+    def overlaps(self, address: int, size: int, is_never_wiped: bool) -> bool:
+        """The marks are slow to read. But malloc's and shared memory are not wiped, nor is a resident page."""
+        is_unwiped = is_never_wiped or (_is_resident(address) and _is_resident(address + size - 1))
         spans = _gaps if is_unwiped else _gaps + self._wiped
         return size > 0 and any(span.start < address + size and address < span.stop for span in spans)
 
@@ -58,8 +57,8 @@ def _marked(pid: int, flag: str) -> list[range]:
     """Each mapping's entry begins with its addresses and ends with its flags."""
     text, spans = procfs.read(f"/proc/{pid}/smaps"), []
     for flags in re.finditer(rf"\nVmFlags:.* {flag}\b", text):
-        if heading := _HEADING.search(text, max(text.rfind("\nVmFlags:", 0, flags.start()), 0)):
-            spans.append(range(int(heading[1], 16), int(heading[2], 16)))
+        entry = text[max(text.rfind("\nVmFlags:", 0, flags.start()), 0) : flags.start()]
+        spans += [range(mapping.start, mapping.end) for mapping in procfs.Maps(entry).mappings]
     return spans
 
 

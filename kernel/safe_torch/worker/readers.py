@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
-from safe_torch.base import linux
 from safe_torch.base.errors import logged
-from safe_torch.base.linux import signals_blocked
+from safe_torch.base.linux import die_with_parent, signals_blocked
 from safe_torch.base.words import listed
 from safe_torch.protocol import moves
 from safe_torch.worker import fixups
@@ -51,7 +50,7 @@ class Readers:
         revival = Revival(self.taker.forker, fork_state.threads, fork_state.uses_gpu)
         is_checkpoint = failed_frames is None and self.checkpoints.is_in_cell
         send = order if isinstance(order, moves.Send) else None
-        linux.die_with_parent()
+        die_with_parent()
         notes = restoring.for_a_sender(fork_state.descriptors, send.files_at_exit if send else None)
         context = fixups.RestoreContext.of(fork_state.descriptors, revival, [])
         fixups.apply(fork_state.for_fixups, context, for_a_move=True)

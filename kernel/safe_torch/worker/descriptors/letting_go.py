@@ -42,7 +42,9 @@ def let_go(entries: list[Descriptor]) -> None:
 
 def unmap_devices(prefixes: tuple[str, ...]) -> None:
     """A driver keeps a dead worker's GPU memory for as long as any process maps its device."""
-    for mapping in procfs.Maps.of(os.getpid()).mappings if prefixes else ():
+    lines = procfs.read("/proc/self/maps").split("\n") if prefixes else []
+    # The worker waits for us, so only the few lines that may match are parsed.
+    for mapping in procfs.Maps("\n".join(line for prefix in prefixes for line in lines if prefix in line)).mappings:
         if mapping.path.startswith(prefixes):
             map_over(mapping.start, mapping.end - mapping.start, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
 

@@ -131,10 +131,13 @@ def lost_data(item: Any, maps: procfs.Maps, lost: left_out.LeftOut) -> str:
     address, size = _extent_of_data(item)
     if not size:
         return ""
-    if lost.overlaps(address, size, _is_from_malloc(item)):
+    mapping = maps.at(address)
+    shared = mapping if mapping and mapping.permissions[1::2] == "ws" else None
+    is_all_shared = shared is not None and address + size <= shared.end
+    if lost.overlaps(address, size, is_all_shared or _is_from_malloc(item)):
         return LEFT_OUT
-    if (mapping := maps.at(address)) and mapping.permissions[1::2] == "ws":
-        is_file = os.path.isfile(mapping.path) and not mapping.path.startswith("/dev/shm/")
+    if shared:
+        is_file = os.path.isfile(shared.path) and not shared.path.startswith("/dev/shm/")
         return (MAPPED_FILE if is_file else SHARED_MEMORY) + _CHANGES_STAY
     return ""
 

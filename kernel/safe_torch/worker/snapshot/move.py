@@ -46,7 +46,6 @@ class Sender:
 
     def __post_init__(self) -> None:
         self._skipped = dict(self.order.skipped)
-        self._timers = self.fork_state.for_fixups.get("Interval timers")
 
     def send_unless_the_cell_must_end_first(self) -> None:
         """In a checkpoint, `no_grad` and the like are still in force, and would move as if they were for good."""
@@ -62,7 +61,7 @@ class Sender:
                 variables = describe.variables_of(self.shell)
                 suspects = {name: value for name, value in variables.items() if not is_plain(value)}
                 self.notes += losses.memory_notes(suspects, self.order.is_current)
-            host = host_for(self.shell, self.origins, self._timers)
+            host = host_for(self.shell, self.origins, self.fork_state.for_fixups.get("Interval timers"))
             keys = [*describe.keys_of(self.shell), *start_up_variables(self.shell)]
             fetched = [Fetched(*storage) for storage in self.order.fetched.storages]
             try:
