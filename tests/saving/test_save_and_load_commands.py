@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import stat
 from pathlib import Path
 
@@ -176,6 +177,7 @@ def test_what_a_killed_save_left_is_removed_by_the_next(first):
         killed.send(f"{WORK}slow = Reduces(lambda: (os.mkdir('begun'), signal.pause()))\n%safe save killed.state")
         assert eventually((first.folder / "begun").exists)
         first.ok("%safe save other.state")
+        killed.manager.signal_kernel(signal.SIGKILL)  # closing sends an interrupt first, on which a save tidies up
     finally:
         killed.close()
     assert drafts(first) and (first.folder / "killed.state").read_bytes() == older
