@@ -2,6 +2,8 @@
 
 import pytest
 
+from driver import reserved_port
+
 AT_SNAPSHOT = "fixups.descriptors_to_keep = lambda: os.kill(os.getpid(), signal.SIGINT) or set()"
 
 
@@ -47,6 +49,31 @@ def test_a_snapshot_holds_nothing_and_says_nothing(nb, first, second):
     cells = [nb.send(first), nb.send(second), nb.send("%safe status")]  # back to back, as in Run All
     assert "as of In[2]" in nb.wait(cells[-1]).shown, cells[1].shown
     assert not [message for message in nb.iopub if message["msg_type"] == "stream"]
+
+
+def in_a_thread_just_before_the_fork(code):
+    """The snapshot has surveyed the descriptors by then."""
+    return (
+        "import threading; from safe_torch.worker import fixups\ngo, remember = threading.Event(), fixups.remember\n"
+        f"thread = threading.Thread(target=lambda: go.wait() and exec({code!r}, globals())); thread.start()\n"
+        "fixups.remember = lambda: go.set() or thread.join() or remember()"
+    )
+
+
+@pytest.mark.parametrize("first", ["pass", "old.close()"], ids=["new number", "number used anew"])
+def test_a_port_that_was_opened_just_before_the_fork_is_not_held(nb, first):
+    with reserved_port() as holder:
+        nb.ok(f"import socket; address = {holder.getsockname()}; old = open('data', 'w')")
+        nb.ok(in_a_thread_just_before_the_fork(f"{first}; s = socket.create_server(address)"))
+        nb.ok("s.getsockname()")
+        nb.ok("s.close(); socket.create_server(address).close()")
+
+
+def test_a_file_that_was_read_just_before_the_fork_goes_on_from_there(nb):
+    (nb.folder / "data").write_text("ab")
+    nb.ok("f = open('data', 'rb', 0)\n" + in_a_thread_just_before_the_fork("first = f.read(1)"))
+    nb.crash()
+    assert nb.value("first + f.read()") == "b'ab'"
 
 
 def test_a_busy_blas_thread_never_freezes_the_kernel(nb):

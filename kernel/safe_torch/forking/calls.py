@@ -95,10 +95,19 @@ def read_start(path: bytes) -> bytes:
 
 
 def other_threads() -> set[int]:
-    """`os.listdir` lets go of the GIL at each entry, and a busy thread would keep it for its whole turn."""
-    descriptor, found = libc.open(b"/proc/self/task", os.O_RDONLY | os.O_CLOEXEC), set()
+    return _numbers_in(b"/proc/self/task")[0] - {threading.get_native_id()}
+
+
+def open_descriptors() -> set[int]:
+    numbers, used_for_listing = _numbers_in(b"/proc/self/fd")
+    return numbers - {used_for_listing}
+
+
+def _numbers_in(folder: bytes) -> tuple[set[int], int]:
+    """And the descriptor that read them. `os.listdir` lets go of the GIL, which a busy thread keeps for its turn."""
+    descriptor, found = libc.open(folder, os.O_RDONLY | os.O_CLOEXEC), set()
     if descriptor < 0:
-        raise OSError("the threads could not be listed")
+        raise OSError(f"{folder.decode()} could not be listed")
     listing = ctypes.create_string_buffer(_LISTING_BYTES)
     try:
         while size := system_call("getdents64", descriptor, ctypes.addressof(listing), _LISTING_BYTES):
@@ -108,7 +117,7 @@ def other_threads() -> set[int]:
                 start += entries[start + _LENGTH_AT]
     finally:
         libc.close(descriptor)
-    return {int(name) for name in found - {b".", b".."}} - {threading.get_native_id()}
+    return {int(name) for name in found - {b".", b".."}}, descriptor
 
 
 def of_thread(thread_id: int) -> Call | None:

@@ -71,6 +71,10 @@ class Descriptor:
         return self.status.st_dev, self.status.st_ino
 
     @property
+    def is_still_open(self) -> bool:
+        return procfs.inode_of(self.number) == self.inode
+
+    @property
     def is_still_dead(self) -> bool:
         """Once its owner or a fixup has closed it, its number may belong to something new."""
         return self.is_dead and procfs.inode_of(self.number) == self.stand_in
@@ -153,10 +157,10 @@ class StandardStreams:
         return bool(redirected)
 
 
-def survey(kept: set[int], standard: StandardStreams, worker: int | None = None) -> list[Descriptor]:
+def survey(numbers: set[int], kept: set[int], standard: StandardStreams, worker: int | None = None) -> list[Descriptor]:
     """A snapshot passes the worker's id, because a fork does not inherit POSIX locks."""
     found, now = [], time.monotonic()
-    for number in sorted(procfs.own_descriptors(besides=kept - standard.originals.keys())):
+    for number in sorted(numbers - (kept - standard.originals.keys())):
         with contextlib.suppress(OSError):  # another thread closed it
             status = os.fstat(number)
             if (status.st_dev, status.st_ino) in standard.inodes:

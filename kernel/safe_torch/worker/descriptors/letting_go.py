@@ -21,7 +21,6 @@ _MOST_COMPARED = 8
 
 def let_go(entries: list[Descriptor]) -> None:
     """A file becomes a bare reference to its inode. inotify stays, as the paths that it watches cannot be learnt."""
-    entries[:] = [entry for entry in entries if procfs.inode_of(entry.number) == entry.inode]
     _find_copies(entries)
     for entry in entries:
         if entry.kind is Kind.SOCKET:

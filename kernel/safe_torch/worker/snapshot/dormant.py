@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from safe_torch.base import left_out
 from safe_torch.base.linux import libc_holding_gil, set_oom_score_adjustment
+from safe_torch.forking import calls
 from safe_torch.forking.pausing import PausedThreads
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import Progress
@@ -29,11 +30,13 @@ class ForkState:
     """What the worker noted just before the fork."""
 
     descriptors: list[descriptors.Descriptor]
+    numbers: set[int]  # of all that were open then
     kept: set[int]  # the descriptors that are the kernel's
     plumbing: set[int]  # those of them that a new worker makes afresh
     for_fixups: dict[str, Any]
     uses_gpu: bool
     device_prefixes: tuple[str, ...]  # of the GPU in use
+    is_survey_stale: bool = False  # another thread may have opened, used or closed a descriptor since
     gaps: list[range] | None = None  # in the copy's memory, if they were looked for
     name: bytes = b"snapshot"  # as `top` shows it
     read_progress: Callable[[], Progress] = Progress
@@ -60,8 +63,9 @@ def wait_for_order(
     link, own_name = LinkToSupervisor(own_end), _rename_process(fork_state.name)
     with ending_on_failure(link):
         letting_go.unmap_devices(fork_state.device_prefixes)
-        if fork_state.threads.disturbed:  # they may have opened or closed anything since the worker's own survey
-            fork_state.descriptors = descriptors.survey(fork_state.kept | {own_end}, streams, fork_state.worker)
+        numbers = calls.open_descriptors() - {own_end}
+        if not _survey_holds(fork_state, numbers):
+            fork_state.descriptors = descriptors.survey(numbers, fork_state.kept, streams, fork_state.worker)
         letting_go.let_go(fork_state.descriptors)
         supervisor_link.link.close()
         link.send(messages.Dormant(os.getpid(), fork_state.read_progress()))
@@ -79,6 +83,13 @@ def wait_for_order(
                 link.send(messages.Dormant(os.getpid()))
             else:
                 copys_link.close()
+
+
+def _survey_holds(fork_state: ForkState, numbers: set[int]) -> bool:
+    """The worker cannot see a number that was used anew, nor what a thread that it could not pause has opened."""
+    if fork_state.is_survey_stale or not numbers <= fork_state.numbers:
+        return False
+    return all(entry.is_still_open for entry in fork_state.descriptors)
 
 
 def _rename_process(name: bytes) -> bytes:

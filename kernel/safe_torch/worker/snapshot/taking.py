@@ -16,7 +16,7 @@ from safe_torch.examine import describe
 from safe_torch.forking import calls, fork, gil, native_threads
 from safe_torch.forking.bare import bare_fork
 from safe_torch.forking.census import Census
-from safe_torch.forking.pausing import NotStill, PausedThreads
+from safe_torch.forking.pausing import NotStill
 from safe_torch.protocol import messages
 from safe_torch.protocol.checkpoints import InsideCell, Progress
 from safe_torch.protocol.link import descriptor_pair
@@ -79,6 +79,7 @@ class Taker:
         snapshot_id = f"{supervisor_link.session_info.generation}.{next(self._numbers)}"
         # Outermost, because waiting for it lets other threads run, and its files come and go while it writes.
         with fork.ONE_AT_A_TIME, internals.history_at_rest(shell):
+            users_at_survey = set(self._census.take()[0])
             fork_state = self._remember()
             if self._expects_gaps or isinstance(point, InsideCell):
                 self._find_gaps(fork_state)
@@ -86,7 +87,7 @@ class Taker:
                 fork_state.name, fork_state.read_progress = b"checkpoint", self.read_progress
             numbers = [entry.number for entry in fork_state.descriptors]
             self._loop_has_work = internals.has_background_work(self._loop, numbers)
-            if received_order := self._fork_when_still(fork_state, snapshot_id):
+            if received_order := self._fork_when_still(fork_state, snapshot_id, users_at_survey):
                 return received_order
         users = self._census.users
         self._clocks = {number: self.forker.resting_clock(number) for number in users}
@@ -131,18 +132,26 @@ class Taker:
         kept = (
             self._lasting_descriptors | plumbing | {self._supervisor_link.link.fileno()} | fixups.descriptors_to_keep()
         )
-        users = descriptors.survey(kept, self._streams)
+        numbers = calls.open_descriptors()
+        users = descriptors.survey(numbers, kept, self._streams)
         uses_gpu = self._gpu.is_in_use([entry.path for entry in users])
         devices = self._gpu.device_prefixes if uses_gpu else ()
-        return dormant.ForkState(users, kept, plumbing, fixups.remember(), uses_gpu, devices)
+        return dormant.ForkState(users, numbers, kept, plumbing, fixups.remember(), uses_gpu, devices)
 
     def _find_gaps(self, fork_state: dormant.ForkState) -> None:
         fork_state.gaps = left_out.gaps_in_a_copy_of(self._supervisor_link.writer.owner)
         self._expects_gaps = bool(fork_state.gaps or self.forker.obstacle)  # a plain fork's copy cannot be measured
 
-    def _fork_when_still(self, fork_state: dormant.ForkState, snapshot_id: str) -> dormant.ReceivedOrder | None:
+    def _fork_when_still(
+        self, fork_state: dormant.ForkState, snapshot_id: str, users_at_survey: set[int]
+    ) -> dormant.ReceivedOrder | None:
         def attempt(kernels: set[int], users: set[int]) -> dormant.ReceivedOrder | None:
-            return self._fork(fork_state, snapshot_id, kernels | self._app.socket_threads, users)
+            fork_state.is_survey_stale |= users != users_at_survey
+            try:
+                return self._fork(fork_state, snapshot_id, kernels | self._app.socket_threads, users)
+            except NotStill:
+                fork_state.is_survey_stale |= bool(users)  # the next attempt cannot tell which ran before this one
+                raise
 
         try:
             return fork.when_still(self._census, attempt)
@@ -156,6 +165,9 @@ class Taker:
         try:
             with self.forker.others_still(kernels, users) as still:
                 fork_state.threads = still
+                # The kernel's own threads open some too, as when a debugger attaches.
+                has_others = calls.open_descriptors() != fork_state.numbers.union(ends)
+                fork_state.is_survey_stale |= has_others or bool(still.disturbed)
                 if self.forker.fork(still):
                     ends.clear()
                     os.close(supervisors_end)
@@ -164,7 +176,7 @@ class Taker:
                     )
                 is_known = fork_state.gaps is not None or _is_our_size(self.forker.newest_copy)
                 libc_holding_gil.close(ends.pop())
-                if self._could_be_noticed(fork_state, still):
+                if self._could_be_noticed(fork_state):
                     polled = ctypes.create_string_buffer(struct.pack("ihh", supervisors_end, select.POLLIN, 0))
                     libc_holding_gil.poll(polled, 1, _LETTING_GO_MILLISECONDS)
             if not is_known:
@@ -176,10 +188,10 @@ class Taker:
                 os.close(end)
         return None
 
-    def _could_be_noticed(self, fork_state: dormant.ForkState, still: PausedThreads) -> bool:
+    def _could_be_noticed(self, fork_state: dormant.ForkState) -> bool:
         """Whether the snapshot holds, or may hold, something that it must let go of before anything here goes on."""
         history = str(self._app.shell.history_manager.hist_file)
-        return bool(still.disturbed) or any(
+        return fork_state.is_survey_stale or any(
             entry.is_noticeable and entry.path != history for entry in fork_state.descriptors
         )
 
