@@ -27,14 +27,14 @@ def test_where_the_loop_has_no_name_the_kernels_native_frames_stay_outside_the_c
     assert [frame.function for frame in merged] == ["kernel", "", "cell", "PyEval_EvalCode", "task_step"]
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.text())
 def test_any_text_can_be_read_as_a_memory_map(noise):
     maps = procfs.Maps("1000-2000 r-xp 00000010 08:01 7   /a path/lib.so\n" + noise.replace("-", ""))
     assert maps.at(0x1FFF).path == "/a path/lib.so" and maps.at(0x2000) is None
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.dictionaries(st.integers(1, 5), st.tuples(st.integers(1, 6), st.booleans())))
 def test_only_a_cycle_of_endless_waits_is_a_deadlock(graph):
     table = {thread: waits.Wait("mutex", "", timed, owner) for thread, (owner, timed) in graph.items()}

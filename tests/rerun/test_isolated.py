@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import ctypes
+import gc
 import gzip
 import io
 import logging
@@ -26,6 +27,8 @@ import pytest
 
 from driver import eventually, hiding_signal_masks, is_alive
 from safe_torch import Failure, isolated
+from safe_torch.forking.gil import switch_interval
+from safe_torch.rerun import files
 from safe_torch.rerun.running import run
 
 libc = ctypes.CDLL(None)
@@ -183,6 +186,39 @@ def test_each_buffered_byte_lands_once_though_other_threads_write(tmp_path):
         done.set()
     expected = [*(f"call {n}" for n in range(10)), *(f"thread {n}" for n in range(written.result()))]
     assert sorted((tmp_path / "log").read_text().splitlines()) == sorted(expected)
+
+
+@pytest.mark.parametrize("then", [lambda: None, lambda: gc.collect(0), lambda: gc.collect(1), gc.freeze])
+@pytest.mark.parametrize("wrap", [lambda old: os.fdopen(old.fileno(), "w", closefd=False), io.TextIOWrapper])
+def test_a_new_object_for_a_file_that_was_open_at_the_last_call_is_flushed_too(tmp_path, wrap, then):
+    with open(tmp_path / "log", "wb") as old:
+        isolated(int)()
+        with wrap(old) as log:
+            log.write("before ")
+            then()
+            try:
+                isolated(log.write)("inside ")
+            finally:
+                gc.unfreeze()
+            log.write("after")
+    assert (tmp_path / "log").read_text() == "before inside after"
+
+
+def test_the_search_for_open_files_does_not_break_a_tuple_that_a_thread_is_building():
+    def build():
+        while not done.is_set():
+            assert len(tuple(number for number in range(3000))) == 3000
+
+    done = threading.Event()
+    with concurrent.futures.ThreadPoolExecutor() as pool, switch_interval(0.0001):
+        building = pool.submit(build)
+        try:
+            for generation in (0, 1) * 10:  # a short search, and a whole one
+                gc.collect(generation)
+                files.flush_before_fork()
+        finally:
+            done.set()
+        building.result()
 
 
 def test_files_are_flushed_read_and_refused_without_harm(tmp_path):

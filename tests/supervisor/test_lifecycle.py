@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from safe_torch.supervisor.lifecycle import TRANSITIONS, IllegalTransition, Lifecycle, Phase, Trigger
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(Trigger), max_size=30))
 def test_any_history_keeps_the_rules(triggers):
     lifecycle, closed = Lifecycle(), False

@@ -11,7 +11,7 @@ import time
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 _ATOMS = frozenset(map(id, (int, float, complex, bool, str, type(None))))
@@ -189,6 +189,18 @@ def instances_of(*bases: type) -> list[Any]:
         classes += type.__subclasses__(each)
     identities = set(map(id, classes))
     return [item for item in gc.get_referrers(*classes) if id(type(item)) in identities]
+
+
+def of_types(kinds: Iterable[type], generations: Iterable[int | None] = (None,)) -> list[Any]:
+    """Of exactly these, built-in ones too, in those generations of the collector or in all.
+
+    Its lazy steps make one native call. So no thread runs while we hold every object, which would raise
+    SystemError in one that is inside `tuple(...)`.
+    """
+    listed: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(listed.extend, map(gc.get_objects, generations)))
+    select = compress(listed, map(set(map(id, kinds)).__contains__, map(id, map(type, listed))))
+    return list(chain(fill, select, iter(listed.clear, None)))
 
 
 def _reader_for(item: Any) -> _Reader:

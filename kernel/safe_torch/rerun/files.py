@@ -7,19 +7,17 @@ the child drops whatever another thread has buffered since, and flushes when it 
 import contextlib
 import ctypes
 import fcntl
-import functools
-import gc
 import io
-import itertools
 import os
 import stat
 import sys
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from safe_torch.base import linux, procfs
+from safe_torch.base.objects import of_types
 from safe_torch.forking.interpreter import frozen_objects_listed
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
@@ -34,9 +32,18 @@ _ARCHIVES = {
 _WRITTEN_FROM, _WRITTEN_TO, _NEXT_STREAM, _MOST_STREAMS = 4, 5, 13, 64  # words of a FILE
 _Key = tuple[int, int, int]  # a descriptor and its inode
 
-# Finding file objects takes a look at every object. That is done again only when a descriptor or an object changes.
-_searched_for: set[_Key] = set()
-_writers: list[weakref.ref[Any]] = []
+
+@dataclass
+class _Search:
+    """Finding file objects takes a look at every object.
+
+    But while this record is in the collector's young generations, so is all that is newer, and a look there will do.
+    """
+
+    writers: list[weakref.ref[Any]] = field(default_factory=list)
+
+
+_last_search: _Search | None = None
 
 
 @dataclass
@@ -46,16 +53,17 @@ class OpenFiles:
 
 
 def flush_before_fork() -> OpenFiles:
-    global _searched_for, _writers
-    writable, read_only = _descriptors()
-    writers = _known_writers()
-    if len(writers) < len(_writers) or not writable <= _searched_for:
+    global _last_search
+    last, objects = _last_search, of_types([_Search, *_file_classes()], generations=(0, 1))
+    if id(last) not in map(id, objects):
         with frozen_objects_listed():
-            writers = _writers_in_the_heap()
-        _searched_for, _writers = writable, list(map(weakref.ref, writers))
+            objects = of_types(_file_classes())
+    search = _Search()
+    writers = list({id(each): each for each in _open_writers_of(last) + _writers_among(objects)}.values())
+    search.writers, _last_search = list(map(weakref.ref, writers)), search
     with contextlib.suppress(OSError):  # its owner will meet this at its next flush
         _flush(writers)
-    return OpenFiles(writers, read_only)
+    return OpenFiles(writers, _read_only_files())
 
 
 def adopt(files: OpenFiles) -> None:
@@ -75,39 +83,22 @@ def adopt(files: OpenFiles) -> None:
 
 def flush_at_end() -> None:
     """In the child, where the collector lists only the objects that the call made."""
-    _flush([*_known_writers(), *_writers_in_the_heap()])
+    _flush(_open_writers_of(_last_search) + _writers_among(of_types(_file_classes())))
 
 
-def _known_writers() -> list[Any]:
-    return [each for reference in _writers if (each := reference()) is not None and not _is_closed(each)]
+def _open_writers_of(search: _Search | None) -> list[Any]:
+    found = (reference() for reference in (search.writers if search else ()))
+    return [each for each in found if each is not None and not _is_closed(each)]
 
 
-def _descriptors() -> tuple[set[_Key], list[_Key]]:
-    writable, read_only = set(), []
+def _read_only_files() -> list[_Key]:
+    found = []
     for number in procfs.own_descriptors() if linux.IS_LINUX else map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             status = os.fstat(number)
-            is_file = stat.S_ISREG(status.st_mode)
-            if not (is_file or stat.S_ISFIFO(status.st_mode) or number in (1, 2)):
-                continue
-            key = number, status.st_dev, status.st_ino
-            if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                read_only += [key] * is_file
-            elif status.st_nlink or status.st_dev not in _shared_memory_devices():
-                writable.add(key)
-    return writable, read_only
-
-
-@functools.cache
-def _shared_memory_devices() -> set[int]:
-    """Tensors that a DataLoader passes are nameless files there, and come and go all the time."""
-    if not linux.IS_LINUX:
-        return set()
-    with open(linux.memory_file("probe"), "rb") as probe:
-        return {
-            os.fstat(probe.fileno()).st_dev,
-            *(os.stat(path).st_dev for path in ["/dev/shm"] if os.path.isdir(path)),
-        }
+            if stat.S_ISREG(status.st_mode) and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                found.append((number, status.st_dev, status.st_ino))
+    return found
 
 
 def _archive_classes() -> dict[type, str]:
@@ -115,13 +106,15 @@ def _archive_classes() -> dict[type, str]:
     return {kind: method for kind, method in found.items() if kind is not None}
 
 
-def _writers_in_the_heap() -> list[Any]:
+def _file_classes() -> list[type]:
     kinds: list[type] = [io.TextIOWrapper, *_BUFFERS, *_archive_classes()]
     for kind in kinds:  # It grows meanwhile.
         kinds += type.__subclasses__(kind)
-    objects = gc.get_objects()
-    found = itertools.compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects))))
-    return [each for each in found if not _is_closed(each) and (_is_plain_writer(each) or _archive_method(each))]
+    return kinds
+
+
+def _writers_among(objects: list[Any]) -> list[Any]:
+    return [each for each in objects if not _is_closed(each) and (_is_plain_writer(each) or _archive_method(each))]
 
 
 def _is_closed(file: Any) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from safe_torch.base.linux import libc_holding_gil
+from safe_torch.base.objects import of_types
 
 # module, class, and the attribute that holds the file below
 _WRAPPERS = (
@@ -41,19 +42,19 @@ class Layers:
     @functools.cached_property
     def _index(self) -> tuple[dict[int, list[Any]], dict[int, list[Any]]]:
         below = {
-            id(kind): attribute
+            kind: attribute
             for module, name, attribute in _WRAPPERS
             if isinstance(base := getattr(sys.modules.get(module), name, None), type)
             for kind in (base, *type.__subclasses__(base))
         }
         raw, above = defaultdict(list), defaultdict(list)
         gc.unfreeze()
-        for item in gc.get_objects():
-            if type(item) is io.FileIO and not item.closed:
-                raw[item.fileno()].append(item)
-            elif attribute := below.get(id(type(item))):
-                with contextlib.suppress(AttributeError, ValueError):  # half made, or detached
-                    above[id(getattr(item, attribute))].append(item)
+        for item in of_types([io.FileIO, *below]):
+            with contextlib.suppress(AttributeError, ValueError):  # closed, half made or detached
+                if type(item) is io.FileIO:
+                    raw[item.fileno()].append(item)
+                else:
+                    above[id(getattr(item, below[type(item)]))].append(item)
         return raw, above
 
 
