@@ -457,6 +457,13 @@ def test_duckdb_goes_on_if_the_failed_cell_only_read(nb):
     assert nb.value("db.execute('insert into t values (2); select count(*) from t').fetchall()") == "[(2,)]"
 
 
+def test_what_ipykernel_writes_to_the_servers_log_is_masked(open_notebook, tmp_path):
+    with open(tmp_path / "server.log", "w") as log:
+        nb = open_notebook(launch={"stderr": log}, env={"MY_TOKEN": "plum-4417-quince"})
+    nb.ok("import os; get_ipython().kernel.log.error('refused %s', os.environ['MY_TOKEN'])")
+    assert "refused ***" in (tmp_path / "server.log").read_text()
+
+
 def test_the_servers_log_is_not_named_as_the_cells_file(open_notebook, tmp_path):
     with open(tmp_path / "server.log", "w") as log:
         nb = open_notebook(launch={"stderr": log})

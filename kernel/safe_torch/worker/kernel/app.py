@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import io
 import logging
 import os
 import shutil
@@ -12,6 +13,7 @@ from typing import Any, TextIO, cast
 import zmq
 from ipykernel.kernelapp import IPKernelApp
 
+from safe_torch.base import secrets
 from safe_torch.base.procfs import own_descriptors, thread_ids
 from safe_torch.protocol.link import LinkToSupervisor
 from safe_torch.protocol.messages import Listening, Start
@@ -19,6 +21,12 @@ from safe_torch.worker.kernel import internals
 from safe_torch.worker.kernel.output import JournalPublisher, JournalStream, RelayedSession
 
 _CHANNELS = ("shell", "stdin", "control", "iopub")
+
+
+class _ServersLog(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(secrets.mask(text))
+        return len(text)
 
 
 class WorkerApp(IPKernelApp):
@@ -34,7 +42,7 @@ class WorkerApp(IPKernelApp):
     def for_order(cls, order: Start, link: LinkToSupervisor, terminal: int) -> "WorkerApp":
         app = cls.instance()
         app.order, app.link, app.socket_folder = order, link, order.session_info.socket_folder
-        app.terminal = open(terminal, "w", buffering=1, closefd=False)  # noqa: SIM115
+        app.terminal = _ServersLog(open(terminal, "wb", closefd=False), line_buffering=True)  # noqa: SIM115
         app.initialize()
         return app
 
