@@ -46,6 +46,20 @@ class ExitWatch:
     async def watch(self, worker: WorkerHandle) -> None:
         """Returns when waiting longer is pointless."""
         await asyncio.sleep(_ORDINARY_EXIT_SECONDS)
+        judging = asyncio.create_task(self._judge_progress(worker))
+        try:
+            await self._until_crash_or_proven_hang(worker)
+        finally:
+            judging.cancel()
+
+    async def _judge_progress(self, worker: WorkerHandle) -> None:
+        """Beside the unwinder, which can take seconds."""
+        while self._use_proc:
+            is_stuck = worker.is_leaving and not self._may_be_working(worker, _waits_of(worker))
+            await asyncio.sleep(_LOOK_SECONDS)
+            self._is_stuck = is_stuck  # only now, because a worker that is being killed looks busy
+
+    async def _until_crash_or_proven_hang(self, worker: WorkerHandle) -> None:
         while True:
             if self._use_proc and procfs.parked_threads(worker.pid):
                 self._examination = asyncio.ensure_future(self._examine(worker, Alarm("crash")))
@@ -59,7 +73,6 @@ class ExitWatch:
         """An untimed wait in a native exit handler, with no thread or child left that is getting anywhere."""
         before = _waits_of(worker)
         own, known = before.get(worker.pid), self._unfinished
-        self._is_stuck = not self._may_be_working(worker, before)
         if known and known.culprit and known.culprit.waits_for == (own.words if own else ""):
             return False
         self._unfinished = await self._capture(worker, own)
