@@ -24,6 +24,8 @@ from safe_torch.base import procfs
 from safe_torch.evidence import waits
 
 ROOT = Path(__file__).parent.parent
+# glibc always sees this at once. Whether it sees a small block freed twice depends on the state of the heap.
+BAD_FREE = "import ctypes; ctypes.CDLL(None).free(ctypes.byref(ctypes.create_string_buffer(64), 17))"
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

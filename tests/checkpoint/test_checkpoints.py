@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from driver import SEGFAULT, eventually
+from driver import BAD_FREE, SEGFAULT, eventually
 
 # `saved()` is the handshake: it is true once the supervisor has a checkpoint that it did not have when the cell began.
 SETUP = """
@@ -199,10 +199,7 @@ def test_if_a_rescue_fails_the_present_kernel_stays(nb):
 
 
 def test_after_heap_corruption_the_offer_warns(nb):
-    cell = nb.run(
-        "import ctypes; c = ctypes.CDLL(None); c.malloc.restype = ctypes.c_void_p; safe_torch.checkpoint()\n"
-        "block = ctypes.c_void_p(c.malloc(24)); c.free(block); c.free(block)"
-    )
+    cell = nb.run(f"safe_torch.checkpoint()\n{BAD_FREE}")
     assert "may be damaged" in cell.state and "may be damaged" in nb.ok("%safe rescue").state
 
 

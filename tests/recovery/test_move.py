@@ -7,11 +7,7 @@ import zipfile
 
 import pytest
 
-from driver import ROOT, SEGFAULT, eventually, is_alive
-
-FREE_TWICE = (
-    "c = ctypes.CDLL(None); c.malloc.restype = ctypes.c_void_p; p = ctypes.c_void_p(c.malloc(24)); c.free(p); c.free(p)"
-)
+from driver import BAD_FREE, ROOT, SEGFAULT, eventually, is_alive
 
 
 def test_refresh_moves_names_losses_and_stays_protected(nb):
@@ -126,8 +122,8 @@ def test_refresh_works_with_snapshots_off(open_notebook):
 
 def test_heap_corruption_that_comes_back_moves_to_a_clean_heap(nb):
     nb.ok("import ctypes; x = [1]")
-    assert "fresh process" not in nb.run(FREE_TWICE).state
-    assert "Heap corruption came back" in nb.run(FREE_TWICE).state
+    assert "fresh process" not in nb.run(BAD_FREE).state
+    assert "Heap corruption came back" in nb.run(BAD_FREE).state
     assert nb.value("x") == "[1]"
     assert "fresh process" not in nb.run(SEGFAULT).state
 

@@ -7,7 +7,7 @@ import sys
 import nbformat
 import pytest
 
-from driver import SEGFAULT, eventually, kernel_environment
+from driver import BAD_FREE, SEGFAULT, eventually, kernel_environment
 
 VICTIMS = r"""
 #include <pthread.h>
@@ -105,11 +105,8 @@ def test_a_death_without_a_stack_still_has_a_line(nb, code, expected):
 
 
 def test_glibcs_last_words_are_found_when_stderr_is_redirected(nb):
-    report = nb.run(
-        "import ctypes, os; libc = ctypes.CDLL(None); os.dup2(os.open(os.devnull, os.O_WRONLY), 2)\n"
-        "libc.malloc.restype = ctypes.c_void_p; p = ctypes.c_void_p(libc.malloc(24)); libc.free(p); libc.free(p)"
-    ).report
-    assert "double free" in report
+    report = nb.run(f"import os; os.dup2(os.open(os.devnull, os.O_WRONLY), 2)\n{BAD_FREE}").report
+    assert "free(): invalid pointer" in report
 
 
 @pytest.mark.parametrize(
