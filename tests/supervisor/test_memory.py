@@ -1,5 +1,6 @@
 """Limits are a setting or files in a temporary folder. No test comes near the machine's own."""
 
+import psutil
 import pytest
 
 from driver import eventually
@@ -88,6 +89,23 @@ def test_a_child_counts_from_its_birth(open_notebook):
     leak = "held = [b'x' * 10_000_000 for _ in range(150)]"  # over in well under a second
     cell = nb.run(f"import multiprocessing as mp; p = mp.Process(target=exec, args=[{leak!r}]); p.start(); p.join()")
     assert cell.ename == "OutOfMemory", cell.shown
+
+
+def test_a_leaking_child_runs_again_only_to_be_ended_and_an_older_one_goes_on(open_notebook):
+    nb = open_notebook(memory_limit="400M")
+    nb.ok(
+        "import multiprocessing as mp, os, signal, subprocess, time\n"
+        "older = subprocess.Popen(['sleep', '600'])\n"
+        "def leak():\n"
+        "    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT, signal.SIGTERM]); held = []\n"
+        "    while not signal.sigtimedwait([signal.SIGCONT], 0.01): held.append(b'x' * 5_000_000)\n"
+        "    with open('pending', 'w') as file: file.write(str([each.name for each in signal.sigpending()]))"
+    )
+    older = psutil.Process(int(nb.value("older.pid")))
+    assert nb.run("p = mp.get_context('fork').Process(target=leak); p.start(); p.join()").ename == "OutOfMemory"
+    said = nb.folder / "pending"  # on a busy machine it may be killed before it has written
+    assert not (said.exists() and said.read_text()) or "SIGTERM" in said.read_text()
+    assert eventually(lambda: older.status() == psutil.STATUS_SLEEPING)
 
 
 def test_mapped_files_do_not_count(open_notebook):

@@ -124,6 +124,7 @@ async def end_all(pids: Iterable[int], grace: float = 0.3) -> None:
     for signum, timeout in ((signal.SIGTERM, grace), (signal.SIGKILL, 1.0)):
         for pid in left():
             send_signal(pid, signum)
+            send_signal(pid, signal.SIGCONT)  # a stopped process would not get it
         deadline = time.monotonic() + timeout
         while left() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)

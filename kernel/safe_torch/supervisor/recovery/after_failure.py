@@ -1,8 +1,12 @@
 """The switch after a failure: examine the worker, roll back, and report."""
 
+import contextlib
+import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from safe_torch.base import procfs
 from safe_torch.base.incident import Incident
 from safe_torch.protocol.files import OpenFilesAtExit
 from safe_torch.protocol.questions import LargestValues, UntouchedValues
@@ -10,6 +14,7 @@ from safe_torch.supervisor.front.answers import Answers
 from safe_torch.supervisor.front.notebook import Notebook
 from safe_torch.supervisor.front.notices import Report
 from safe_torch.supervisor.lifecycle import Alarm
+from safe_torch.supervisor.processes.process import send_signal
 from safe_torch.supervisor.processes.worker_handle import WorkerHandle
 from safe_torch.supervisor.recovery.blame import Suspicions
 from safe_torch.supervisor.recovery.examination import Examiner
@@ -36,6 +41,14 @@ class Recovery:
         self.routes.on_new_process.add(self._suspicions.note_new_process)
 
     async def run(self, failure: Alarm, worker: WorkerHandle, progress: SwitchProgress) -> None:
+        with contextlib.ExitStack() as holding:
+            if failure.kind == "out_of_memory":
+                _stop_the_leak(worker, holding)
+            await self._recover(failure, worker, progress, holding.close)
+
+    async def _recover(
+        self, failure: Alarm, worker: WorkerHandle, progress: SwitchProgress, resume_children: Callable[[], None]
+    ) -> None:
         failed_at = time.monotonic()
         self._suspicions.note_threads(worker.pid, self._store.newest)
         incident, failed_copy, why_no_copy = await self.examiner.examine_and_copy(worker, failure)
@@ -49,7 +62,7 @@ class Recovery:
                 failed_copy.kill()
             raise
         self._store.note_files_at_exit(files)
-        successor, incident.state = progress.outcome = await self._roll_back(snapshot, incident)
+        successor, incident.state = progress.outcome = await self._roll_back(snapshot, incident, resume_children)
         if successor and not incident.state.lost_cells:
             await self._ask_successor_about_values(successor, incident)
         if successor:
@@ -66,7 +79,9 @@ class Recovery:
             incident.last_words.append(str(error))
         return self.reporter.conclude(incident)
 
-    async def _roll_back(self, snapshot: Snapshot | None, incident: Incident) -> Outcome:
+    async def _roll_back(
+        self, snapshot: Snapshot | None, incident: Incident, resume_children: Callable[[], None]
+    ) -> Outcome:
         self._suspicions.note_death(incident, self.notebook.next_count)
         if self._suspicions.is_hopeless:
             for each in snapshot.lineage()[::-1] if snapshot else ():
@@ -75,6 +90,7 @@ class Recovery:
             return await self.routes.roll_back()
         blame = self._suspicions.blame(snapshot, incident)
         await self.routes.orphans.end_those_after(snapshot, incident.kind)
+        resume_children()
         return await self.routes.roll_back(blame, self._suspicions.reason_to_move(incident))
 
     async def _ask_successor_about_values(self, worker: WorkerHandle, incident: Incident) -> None:
@@ -87,3 +103,12 @@ class Recovery:
             question = UntouchedValues(place.source, self.notebook.source_before(place))
             incident.values = await worker.process.ask(question, 1) or []
             incident.values_before_cell = bool(incident.values)
+
+
+def _stop_the_leak(worker: WorkerHandle, holding: contextlib.ExitStack) -> None:
+    """It may be in a child, which would use up the margin if it ran again before the cell's children are ended."""
+    worker.process.signal(signal.SIGSTOP)
+    for pid in procfs.descendants(worker.pid):
+        if (status := procfs.stat(pid)) and status.state != "T":
+            send_signal(pid, signal.SIGSTOP)
+            holding.callback(send_signal, pid, signal.SIGCONT)

@@ -94,19 +94,12 @@ class _WorkerExamination:
     async def run(self) -> Examined:
         if self._incident.kind != "out_of_memory":
             return await self._run()
-        # A leak, in the worker or in a child, would use up the margin in the time that we take to begin.
-        self._worker.process.signal(signal.SIGSTOP)
-        children = procfs.descendants(self._worker.pid)
-        running = [pid for pid in children if (status := procfs.stat(pid)) and status.state != "T"]
-        for pid in running:
-            send_signal(pid, signal.SIGSTOP)
-        guarding = asyncio.create_task(self._keep_within_memory({*procfs.children(os.getpid()), *children}))
+        earlier = {*procfs.children(os.getpid()), *procfs.descendants(self._worker.pid)}
+        guarding = asyncio.create_task(self._keep_within_memory(earlier))
         try:
             return await self._run()
         finally:
             guarding.cancel()
-            for pid in running:
-                send_signal(pid, signal.SIGCONT)
 
     async def _run(self) -> Examined:
         examiner, worker, incident = self._examiner, self._worker, self._incident

@@ -154,12 +154,18 @@ class MemoryGuard:
                 "Your variables are unprotected until the next one, when this cell ends."
             )
             return
-        growth = self._own_use(worker, snapshots_share) - self._own_at_start
-        has_grown = (growth if self._at_rest is None else self._with_children - self._at_rest) > limit.size // 100
         is_our_doing = limit.source == "setting" or latest_growth > 0  # a cgroup has neighbours
-        if limit.is_enforced_by_us and excess >= snapshots_share and has_grown and is_our_doing:
-            self._reached, self._own, self._at_rest = limit, self._own_at_start + growth, None
+        is_over = limit.is_enforced_by_us and excess >= snapshots_share
+        if is_over and is_our_doing and self._has_grown_by(limit.size // 100, worker, snapshots_share):
+            self._reached, self._at_rest = limit, None
             self.on_failure(Alarm("out_of_memory"))
+
+    def _has_grown_by(self, size: int, worker: WorkerHandle, snapshots_share: int) -> bool:
+        """The largest process may settle it. Sharing out pages is slow, and a leak uses up the margin meanwhile."""
+        if self._at_rest is not None:
+            return self._with_children - self._at_rest > size
+        largest = max(memory.resident([pid]) for pid in (worker.pid, *self._children))
+        return largest - self._own_at_start > size or self._own_use(worker, snapshots_share) - self._own_at_start > size
 
     def _end_isolated_call(self, limit: Limit, worker: WorkerHandle, excess: int) -> bool:
         """One that fills the memory costs only itself, and its caller gets a Failure."""
@@ -193,6 +199,8 @@ class MemoryGuard:
 
     def measurements(self, worker: WorkerHandle) -> Memory:
         limit, self._reached, self._least_beside_copy = self._reached, None, math.inf
+        if limit:  # the leak is held still by now
+            self._own = self._own_use(worker, self._share_of_snapshots(worker)) or self._own
         used = self._used[limit.source] if limit else memory.resident([worker.pid]) or self._own
         limit = limit or next((each for each in self._limits if each.source != "advice"), None)
         result = Memory(used or None, growth=self._own - self._own_at_start if self._own_at_start else None)
