@@ -182,11 +182,16 @@ def holders(roots: Mapping[Any, Any], held: Iterable[object], **options: Any) ->
     return [root for root, value in roots.items() if id(value) in found]
 
 
-def instances_of(*bases: type) -> list[Any]:
-    """Everywhere in the process. For a class that is defined in Python, since only its instances refer to it."""
+def with_subclasses(*bases: type) -> list[Any]:
     classes = list(bases)
     for each in classes:  # It grows meanwhile.
         classes += type.__subclasses__(each)
+    return classes
+
+
+def instances_of(*bases: type) -> list[Any]:
+    """Everywhere in the process. For a class that is defined in Python, since only its instances refer to it."""
+    classes = with_subclasses(*bases)
     identities = set(map(id, classes))
     return [item for item in gc.get_referrers(*classes) if id(type(item)) in identities]
 

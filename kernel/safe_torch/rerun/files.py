@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from safe_torch.base import linux, procfs
-from safe_torch.base.objects import of_types
+from safe_torch.base.objects import of_types, with_subclasses
 from safe_torch.forking.interpreter import frozen_objects_listed
 
 _BUFFERS = (io.BufferedWriter, io.BufferedRandom)
@@ -107,10 +107,7 @@ def _archive_classes() -> dict[type, str]:
 
 
 def _file_classes() -> list[type]:
-    kinds: list[type] = [io.TextIOWrapper, *_BUFFERS, *_archive_classes()]
-    for kind in kinds:  # It grows meanwhile.
-        kinds += type.__subclasses__(kind)
-    return kinds
+    return with_subclasses(io.TextIOWrapper, *_BUFFERS, *_archive_classes())
 
 
 def _writers_among(objects: list[Any]) -> list[Any]:

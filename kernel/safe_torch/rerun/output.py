@@ -16,6 +16,7 @@ import threading
 from typing import Any, NoReturn
 
 from safe_torch.base.linux import libc
+from safe_torch.base.objects import with_subclasses
 from safe_torch.rerun.channel import CommMessage, Shown, ToCaller
 
 STREAMS = {1: "stdout", 2: "stderr"}
@@ -114,9 +115,8 @@ def _write_all(number: int, data: bytes) -> None:
 def _give_bars_their_own_lock() -> None:
     """tqdm's is shared with the caller, whose bars would wait for ever if we died with it."""
     if module := sys.modules.get("tqdm.std"):
-        lock, kinds = threading.RLock(), [module.tqdm]
-        for kind in kinds:  # It grows meanwhile.
-            kinds += kind.__subclasses__()
+        lock = threading.RLock()
+        for kind in with_subclasses(module.tqdm):
             kind._lock = lock
 
 

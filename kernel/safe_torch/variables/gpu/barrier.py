@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safe_torch.base.objects import attributes_of, is_a
+from safe_torch.base.objects import attributes_of, is_a, with_subclasses
 from safe_torch.variables.gpu.devices import Devices
 from safe_torch.variables.memory import storage_of
 from safe_torch.variables.reasons import CannotMove
@@ -31,9 +31,8 @@ def is_another_librarys_device_array(value: Any) -> bool:
 def refuse_other_libraries_arrays() -> None:
     """For good, and for every pickler, since an object may pickle its parts by itself."""
     for (module, name), (library, is_on_host) in _OTHER_ARRAYS.items():
-        kinds = [kind] if isinstance(kind := attributes_of(sys.modules.get(module)).get(name), type) else []
-        for kind in kinds:  # It grows meanwhile.
-            kinds += type.__subclasses__(kind)
+        base = attributes_of(sys.modules.get(module)).get(name)
+        for kind in with_subclasses(base) if isinstance(base, type) else ():
             copyreg.pickle(kind, functools.partial(_reduce_only_on_the_host, library, is_on_host))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from safe_torch.base.objects import with_subclasses
 from safe_torch.protocol.checkpoints import Moment
 from safe_torch.worker.checkpoint.bytecode import loops_of
 from safe_torch.worker.checkpoint.trainers import training_in
@@ -43,9 +44,7 @@ def _optimizer_steps() -> set[CodeType]:
     """torch wraps the `step` of each optimizer class once it has an instance. Its own hooks are no use here: their
     table cannot be changed while a step may be reading it."""
     base = getattr(sys.modules.get("torch.optim.optimizer"), "Optimizer", None)
-    classes = [base] if base else []
-    for known in classes:
-        classes.extend(type.__subclasses__(known))
+    classes = with_subclasses(base) if base else []
     steps = (vars(each).get("step") for each in classes)
     return {step.__code__ for step in steps if step and getattr(step, "hooked", False) and hasattr(step, "__code__")}
 

@@ -4,6 +4,7 @@ import functools
 import threading
 from typing import Any
 
+from safe_torch.base.objects import with_subclasses
 from safe_torch.worker.fixups.interface import Fixup, RestoreContext
 
 # tqdm's write lock is shared between processes, so the worker may have died holding it.
@@ -13,13 +14,10 @@ def _reset_tqdm(std: Any, _: None, context: RestoreContext) -> None:
     shared = getattr(std.TqdmDefaultWriteLock, "mp_lock", None)
     if shared and shared._semlock._count() and not context.threads:  # its holder is coming back, to release it
         return
-    classes = [std.tqdm]
-    for known in classes:
-        classes.extend(known.__subclasses__())
     std.TqdmDefaultWriteLock.th_lock = threading.RLock()  # a lost thread may have held it
     if hasattr(std.TqdmDefaultWriteLock, "mp_lock"):
         del std.TqdmDefaultWriteLock.mp_lock
-    for bar_class in classes:
+    for bar_class in with_subclasses(std.tqdm):
         if (monitor := vars(bar_class).get("monitor")) in context.threads:
             context.threads_replaced.add(monitor)
             bar_class.monitor = None
